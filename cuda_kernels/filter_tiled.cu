@@ -1,0 +1,162 @@
+// The tuned mean-shift filter. pipeline/backends/gpu/tiling.py says when its bounds hold, and sets its constants.
+//
+// A group keeps a tile and its halo in shared memory as 16-bit features, two in a word. A thread takes the tile's next
+// pixel as soon as its own has converged, so no lane waits for the slowest.
+//
+// A window is COLUMNS x ROWS lines of LINE pixels, along y in 2-D and along z in 3-D. Centres lie anywhere, so lanes
+// that read their windows in the same order would collide in the memory banks. Each starts at another line instead,
+// chosen by address: at every step the lanes of a warp read different banks.
+
+#define WORDS ((CHANNELS + 1) / 2)
+#define TALLY (CHANNELS / 2)  // the upper half of this word of the sums counts a line's pixels and their places
+#define ONE_PIXEL 512         // a tally is count * ONE_PIXEL + the sum of places
+#define HOLE 0xffffu          // the first feature of a pixel that does not count: far from all others, even wrapped
+#define CELLS (HELD_Z * HELD_Y * HELD_X)
+#define HALF_LENGTHS ((AXES == 3 ? RADIUS_Y + 1 : 1) * (RADIUS_X + 1))
+#define STRIDE (AXES == 3 ? HELD_Y * HELD_X : HELD_X)
+
+// A cell holds up to four channels. Further channels lie in further planes of cells.
+#if CHANNELS == 1
+typedef u16 Cell;
+#elif CHANNELS == 2
+typedef u32 Cell;
+#else
+typedef u64 Cell;
+#endif
+#define PLANES ((CHANNELS + 3) / 4)
+
+FUNCTION void load_words(LOCAL const Cell* cell, u32* words) {
+#pragma unroll
+    for (int w = 0; w < WORDS; w += 2) {
+        u64 both = cell[w / 2 * CELLS];
+        words[w] = (u32)both;
+        if (w + 1 < WORDS) words[w + 1] = (u32)(both >> 32);
+    }
+}
+
+// Each half of `shifted` is a feature's difference from the centre, plus RANGE. One that is negative borrows from its
+// neighbour, but then the pixel is out of range anyway.
+FUNCTION bool in_range(const u32* shifted) {
+    if (CHANNELS == 1) return shifted[0] - 1 < 2 * RANGE - 1;
+    u32 any = 0;
+    int distance = 0;
+#pragma unroll
+    for (int w = 0; w < WORDS; w += 2) {
+        u32 second = w + 1 < WORDS ? shifted[w + 1] : 0, bytes = shifted[w] + (second << 8);
+        any |= shifted[w] | second;
+        // As signed bytes these are d + 64 and d - 64, whose product is d * d - 64 * 64. An unused byte adds 0.
+        distance = dot_bytes(bytes, bytes | 0x80808080u, distance);
+    }
+    return ((any & 0xff80ff80u) == 0) & (distance < (1 - CHANNELS) * RANGE * RANGE);
+}
+
+FUNCTION void sum_window(LOCAL const Cell* tile, LOCAL const u8* half_lengths, Vec pixel, const Centre* centre,
+                         Sums* sums) {
+    u32 shift[WORDS], totals[TALLY + 1];
+#pragma unroll
+    for (int w = 0; w <= TALLY; w++) totals[w] = 0;
+#pragma unroll
+    for (int c = 0; c < CHANNELS; c++) {
+        u32 field = (u32)(RANGE - centre->feature[c]) << 16 * (c % 2);
+        shift[c / 2] = c % 2 ? shift[c / 2] + field : field;
+    }
+    const Vec first = vec(AXES == 3 ? window_start(centre->at.z, RADIUS_Z) : 0, window_start(centre->at.y, RADIUS_Y),
+                          window_start(centre->at.x, RADIUS_X));
+    const Vec corner = plus(pixel, first);
+    const int along = AXES == 3 ? centre->at.z - 16 * first.z : centre->at.y - 16 * first.y;
+    const int bank = THREAD * (CHANNELS == 1 ? 2 : 1);
+    int count = 0, columns = 0, rows = 0, places = 0;
+
+#pragma unroll 1
+    for (int line = 0; line < COLUMNS * ROWS; line++) {
+        int column = (bank + line - corner.x) & (COLUMNS - 1), x = corner.x + column;
+        int row = (ROW_STEP * ((bank + line) / COLUMNS - x / COLUMNS) - corner.y) & (ROWS - 1);
+        int entry = min(magnitude(16 * (first.x + column) - centre->at.x), RADIUS_X);
+        if (AXES == 3) entry += (RADIUS_X + 1) * min(magnitude(16 * (first.y + row) - centre->at.y), RADIUS_Y);
+        int reach = half_lengths[entry];
+        u32 inside = ((1u << window_stop(along, reach)) - 1) & (~0u << window_start(along, reach));
+
+        LOCAL const Cell* cell = tile + (corner.z * HELD_Y + corner.y + row) * HELD_X + x;
+#pragma unroll
+        for (int place = 0; place < LINE; place++) {
+            u32 shifted[WORDS];
+            load_words(cell + place * STRIDE, shifted);
+#pragma unroll
+            for (int w = 0; w < WORDS; w++) shifted[w] += shift[w];
+            if (in_range(shifted) & (inside >> place & 1)) {
+#pragma unroll
+                for (int w = 0; w < WORDS; w++) totals[w] += shifted[w];
+                totals[TALLY] += (u32)(ONE_PIXEL + place) << 16;
+            }
+        }
+        int tally = totals[TALLY] >> 16, found = tally / ONE_PIXEL;
+        totals[TALLY] &= 0xffff;
+        count += found, columns += found * column, rows += found * row, places += tally % ONE_PIXEL;
+    }
+
+    sums->count = count;
+    sums->at = vec(first.z * count + places, first.y * count + (AXES == 3 ? rows : places), first.x * count + columns);
+#pragma unroll
+    for (int c = 0; c < CHANNELS; c++) sums->feature[c] = (int)(totals[c / 2] >> 16 * (c % 2) & 0xffff) - RANGE * count;
+}
+
+// Features less `bias` lie in 64..65407. `half_lengths` is MeanShift.half_lengths along the lines.
+KERNEL filter_tiled(GLOBAL const int* RESTRICT features, Vec window, Vec start, Vec shape,
+                    GLOBAL const i16* RESTRICT half_lengths, GLOBAL int* RESTRICT filtered, int bias) {
+    SHARED_LARGE(Cell, tile, PLANES * CELLS);
+    SHARED u8 reaches[HALF_LENGTHS];
+    SHARED int taken;
+    const Vec tiles = vec(1, (shape.y + TILE_Y - 1) / TILE_Y, (shape.x + TILE_X - 1) / TILE_X);
+    const Vec place = unravel(GROUP, tiles), halo = vec(HALO_Z, HALO_Y, HALO_X);
+    const Vec origin = vec(place.z * TILE_Z, place.y * TILE_Y, place.x * TILE_X);
+    const Vec part = vec(min(TILE_Z, shape.z - origin.z), min(TILE_Y, shape.y - origin.y), min(TILE_X, shape.x - origin.x));
+
+    for (int i = THREAD; i < CELLS; i += THREADS) {
+        Vec at = plus(plus(start, minus(origin, halo)), unravel(i, vec(HELD_Z, HELD_Y, HELD_X)));
+        int source = contains(window, at) ? ravel(at, window) : -1;
+        bool counts = source >= 0 && features[source] != MASKED;
+#pragma unroll
+        for (int plane = 0; plane < PLANES; plane++) {
+            u64 cell = counts ? 0 : HOLE;
+#pragma unroll
+            for (int c = 4 * plane; c < 4 * plane + 4; c++)
+                if (c < CHANNELS && counts) cell |= (u64)(features[(i64)c * volume(window) + source] - bias) << 16 * (c % 4);
+            tile[plane * CELLS + i] = (Cell)cell;
+        }
+    }
+    for (int i = THREAD; i < HALF_LENGTHS; i += THREADS) reaches[i] = half_lengths[i] + 1;
+    if (THREAD == 0) taken = 0;
+    BARRIER();
+
+    Centre centre;
+    Vec pixel;
+    bool more = true, moving = false;
+    while (ANY_LANE(more)) {
+        if (more && !moving) {
+            int next = ATOMIC_ADD(&taken, 1);
+            more = next < volume(part);
+            if (more) {
+                pixel = plus(unravel(next, part), halo);
+                u32 words[WORDS];
+                load_words(tile + ravel(pixel, vec(HELD_Z, HELD_Y, HELD_X)), words);
+#pragma unroll
+                for (int c = 0; c < CHANNELS; c++) centre.feature[c] = words[c / 2] >> 16 * (c % 2) & 0xffff;
+                centre.at = vec(0, 0, 0), centre.iterations = 0;
+                moving = centre.feature[0] != HOLE;
+            }
+        }
+        JOIN_LANES();
+        const bool masked = !moving;
+        if (moving) {
+            Sums sums;
+            sum_window(tile, reaches, pixel, &centre, &sums);
+            moving = step_centre(&centre, &sums);
+        }
+        if (more && !moving) {
+            int target = ravel(plus(origin, minus(pixel, halo)), shape);
+#pragma unroll
+            for (int c = 0; c < CHANNELS; c++)
+                filtered[(i64)c * volume(shape) + target] = !masked ? centre.feature[c] + bias : c ? 0 : MASKED;
+        }
+    }
+}

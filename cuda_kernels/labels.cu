@@ -1,0 +1,152 @@
+// A core's parts, their runs and their sums. pipeline/algorithms/runs.py and sums.py describe the results.
+// Constants: CHANNELS, AXES, NDIM, PIXEL, VALUE_LIMBS, SQUARE_LIMBS, and the columns *_AT and WIDTH.
+//
+// `parent` is the core's flattened components. Rows are cut into words of 32 pixels. A pair of counts, of parts and of
+// runs, travels as one u64: parts << 32 | runs.
+
+#define WORD 32
+#define LIMB_BITS 23
+#define LIMB ((1 << LIMB_BITS) - 1)
+#define STACK 16  // one thread sums up to this many whole-word runs that lie on one another, to spare the atomics
+
+#if VALUE_LIMBS == 1
+typedef int Scale;
+#else
+typedef double Scale;
+#endif
+
+FUNCTION Vec words_of(Vec core) { return vec(core.z, core.y, (core.x + WORD - 1) / WORD); }
+
+FUNCTION int first_pixel(int word, Vec core) {
+    Vec at = unravel(word, words_of(core));
+    return ravel(vec(at.z, at.y, at.x * WORD), core);
+}
+
+// Mark the pixels that start a run or a part. `before` counts both in the group's earlier words.
+KERNEL mark_words(GLOBAL const int* RESTRICT parent, Vec core, GLOBAL u32* RESTRICT starts, GLOBAL u32* RESTRICT roots,
+                  GLOBAL u64* RESTRICT before, GLOBAL u64* RESTRICT group_totals) {
+    SHARED u64 scan[THREADS];
+    const bool real = ITEM < volume(words_of(core));
+    u32 start_bits = 0, root_bits = 0;
+    if (real) {
+        const int first = first_pixel(ITEM, core), length = min(WORD, core.x - first % core.x);
+        for (int bit = 0, previous = -2; bit < length; bit++) {
+            int root = parent[first + bit];
+            start_bits |= (u32)(root != previous) << bit;
+            root_bits |= (u32)(root == first + bit) << bit;
+            previous = root;
+        }
+        starts[ITEM] = start_bits, roots[ITEM] = root_bits;
+    }
+    const u64 counts = (u64)POPCOUNT(root_bits) << 32 | POPCOUNT(start_bits);
+    scan[THREAD] = counts;
+    for (int distance = 1; distance < THREADS; distance *= 2) {
+        BARRIER();
+        u64 earlier = THREAD >= distance ? scan[THREAD - distance] : 0;
+        BARRIER();
+        scan[THREAD] += earlier;
+    }
+    if (real) before[ITEM] = scan[THREAD] - counts;
+    if (THREAD == THREADS - 1) group_totals[GROUP] = scan[THREAD];
+}
+
+// Give each run its part's number and its place (word * 32 + bit), and open each part's row. `sums` starts as zeros.
+KERNEL write_runs(GLOBAL const int* RESTRICT parent, Vec core, Vec origin, Vec image, GLOBAL const u32* RESTRICT starts,
+                  GLOBAL const u32* RESTRICT roots, GLOBAL const u64* RESTRICT before,
+                  GLOBAL const u64* RESTRICT group_before, GLOBAL u32* RESTRICT values, GLOBAL u32* RESTRICT places,
+                  GLOBAL i64* RESTRICT firsts, GLOBAL i64* RESTRICT sums) {
+    if (ITEM >= volume(core)) return;
+    const Vec at = unravel(ITEM, core);
+    const int word = ravel(vec(at.z, at.y, at.x / WORD), words_of(core)), bit = at.x % WORD;
+    if (!(starts[word] >> bit & 1)) return;
+    const int run = (u32)(group_before[word / THREADS] + before[word]) + POPCOUNT(starts[word] & ((1u << bit) - 1));
+    const int root = parent[ITEM];
+    int part = -1;
+    if (root >= 0) {
+        const Vec first = unravel(root, core);
+        const int home = ravel(vec(first.z, first.y, first.x / WORD), words_of(core));
+        part = ((group_before[home / THREADS] + before[home]) >> 32) + POPCOUNT(roots[home] & ((1u << first.x % WORD) - 1));
+    }
+    values[run] = part + 1;
+    places[run] = (u32)word * WORD + bit;
+    if (root == ITEM) {
+        const Vec first = plus(at, origin);
+        firsts[part] = ((i64)first.z * image.y + first.y) * image.x + first.x;
+        for (int a = 0; a < NDIM; a++) sums[(i64)part * WIDTH + LOWEST_AT + a] = 0x7fffffff;
+    }
+}
+
+FUNCTION void add_value(PIXEL pixel, Scale per_grid, i64* limbs) {
+#if VALUE_LIMBS == 1
+    const i64 value = pixel;
+    limbs[0] += value;
+    limbs[1] += SQUARE_LIMBS == 1 ? value * value : value * value & LIMB;
+    if (SQUARE_LIMBS == 2) limbs[SQUARE_LIMBS] += value * value >> LIMB_BITS;
+#else
+    const i64 value = (i64)floor(MULTIPLY64((double)pixel, per_grid) + 0.5), high = value >> LIMB_BITS, low = value & LIMB;
+    const i64 middle = (low * low >> LIMB_BITS) + 2 * high * low, top = (middle >> LIMB_BITS) + high * high;
+    limbs[0] += low, limbs[1] += high;
+    limbs[2] += low * low & LIMB, limbs[3] += middle & LIMB, limbs[4] += top & LIMB, limbs[5] += top >> LIMB_BITS;
+#endif
+}
+
+// A thread for each run. `in_field` and `in_window` are where the core starts in `filtered` and in `pixels`.
+KERNEL add_runs(GLOBAL const u32* RESTRICT values, GLOBAL const u32* RESTRICT places, int runs,
+                GLOBAL const u32* RESTRICT starts, GLOBAL const int* RESTRICT parent, Vec core, Vec origin,
+                GLOBAL const int* RESTRICT filtered, Vec field, Vec in_field, GLOBAL const PIXEL* RESTRICT pixels,
+                Vec window, Vec in_window, GLOBAL const Scale* RESTRICT per_grid, GLOBAL i64* sums) {
+    if (ITEM >= runs || values[ITEM] == 0) return;
+    const int word = places[ITEM] / WORD, bit = places[ITEM] % WORD, pixel = first_pixel(word, core) + bit;
+    const int row_words = words_of(core).x;
+    const Vec at = unravel(pixel, core);
+    const u32 later = starts[word] >> bit >> 1;
+    const int width = later ? WORD - LEADING_ZEROS(later & -later) : min(WORD - bit, core.x - at.x);
+    int height = 1;
+    if (starts[word] == 1) {
+        if (at.y % STACK && starts[word - row_words] == 1 && parent[pixel - core.x] == parent[pixel]) return;
+        while ((at.y + height) % STACK && at.y + height < core.y && starts[word + height * row_words] == 1 &&
+               parent[pixel + height * core.x] == parent[pixel])
+            height++;
+    }
+
+    GLOBAL i64* row = sums + (i64)(values[ITEM] - 1) * WIDTH;
+    const int lowest[3] = {origin.z + at.z, origin.y + at.y, origin.x + at.x};
+    const int highest[3] = {lowest[0], lowest[1] + height - 1, lowest[2] + width - 1};
+    ATOMIC_ADD64(&row[0], width * height);
+#pragma unroll
+    for (int a = 0; a < NDIM; a++) {
+        ATOMIC_ADD64(&row[1 + a], (i64)(lowest[3 - NDIM + a] + highest[3 - NDIM + a]) * width * height / 2);
+        ATOMIC_MIN64(&row[LOWEST_AT + a], lowest[3 - NDIM + a]);
+        ATOMIC_MAX64(&row[HIGHEST_AT + a], highest[3 - NDIM + a]);
+    }
+    for (int c = 0; c < CHANNELS; c++) {
+        GLOBAL const int* features = filtered + (i64)c * volume(field) + ravel(plus(at, in_field), field);
+        GLOBAL const PIXEL* samples = pixels + (i64)ravel(plus(at, in_window), window) * CHANNELS + c;
+        i64 feature = 0, limbs[VALUE_LIMBS + SQUARE_LIMBS] = {0};
+        for (int y = 0; y < height; y++) {
+            for (int x = 0; x < width; x++) {
+                feature += features[y * field.x + x];
+                add_value(samples[(i64)(y * window.x + x) * CHANNELS], per_grid[c], limbs);
+            }
+        }
+        ATOMIC_ADD64(&row[FEATURES_AT + c], feature);
+#pragma unroll
+        for (int l = 0; l < VALUE_LIMBS; l++) ATOMIC_ADD64(&row[VALUES_AT + c * VALUE_LIMBS + l], limbs[l]);
+#pragma unroll
+        for (int l = 0; l < SQUARE_LIMBS; l++) ATOMIC_ADD64(&row[SQUARES_AT + c * SQUARE_LIMBS + l], limbs[VALUE_LIMBS + l]);
+    }
+}
+
+// The links out of the core's last layer along z, then y, then x.
+KERNEL copy_crossings(GLOBAL const u8* RESTRICT links, Vec field, Vec in_field, Vec core, GLOBAL u8* RESTRICT crossings) {
+    int index = ITEM;
+    for (int axis = 3 - AXES; axis < 3; axis++) {
+        const Vec face = vec(axis == 0 ? 1 : core.z, axis == 1 ? 1 : core.y, axis == 2 ? 1 : core.x);
+        if (index < volume(face)) {
+            Vec at = plus(plus(in_field, minus(core, face)), unravel(index, face));
+            crossings[ITEM] = links[ravel(at, field) * AXES + axis - (3 - AXES)];
+            return;
+        }
+        index -= volume(face);
+    }
+}

@@ -1,0 +1,80 @@
+"""Features: the integers that pixels become before anything compares them."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from pipeline.algorithms import luv
+from pipeline.errors import UserError
+
+Space = Literal["luv", "scaled", "raw"]
+Range = tuple[float, float]
+
+MASKED = -(2**31)  # the first feature of a pixel that does not count
+CLAMP = 2**30  # back ends report a larger feature as this one, which is past every limit
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """A window of an image."""
+
+    values: np.ndarray  # (z, y, x, channel), C-contiguous, in native byte order
+    valid: np.ndarray | None = None  # (z, y, x) of bool; None when every pixel counts
+
+
+@dataclass(frozen=True)
+class FeatureMap:
+    """How pixel values become integer features.
+
+    Outside `luv`, feature = floor((value - offset) * gain + 0.5), with each operation rounded once in float64.
+    """
+
+    space: Space
+    channels: int
+    steps_per_unit: float
+    limit: int  # the largest magnitude of a feature, in steps
+    ranges: tuple[Range, ...] | None = None  # `scaled` alone: the values that become 0 and 100
+
+    @property
+    def offsets(self) -> np.ndarray:
+        return np.array([low for low, _ in self.ranges]) if self.ranges else np.zeros(self.channels)
+
+    @property
+    def gains(self) -> np.ndarray:
+        units = [100 / (high - low) for low, high in self.ranges] if self.ranges else [1.0] * self.channels
+        return np.array(units) * self.steps_per_unit
+
+    def check(self, lowest: int, highest: int) -> None:
+        """Refuse features whose sums would not be exact."""
+        if max(-lowest, highest) > self.limit:
+            raise UserError(
+                f"a pixel's feature is past the limit of {self.limit / self.steps_per_unit:.6g} units: "
+                "set input.nodata if such pixels are fill, or raise meanshift.range_radius or features.range"
+            )
+
+    def to_pixels(self, features: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        """Features, channel first, back in the image's own colours and type. Masked pixels become 0."""
+        if self.space == "luv":
+            values = luv.to_rgb(features / self.steps_per_unit)
+        else:
+            values = (features.T / self.gains + self.offsets).T
+            if dtype.kind != "f":
+                values = np.clip(np.floor(values + 0.5), np.iinfo(dtype).min, np.iinfo(dtype).max)
+        return np.where(features[0] == MASKED, 0, values).astype(dtype)
+
+
+def automatic_range(values: np.ndarray, differences: np.ndarray, channels: int) -> Range:
+    """One channel's range, from its sampled values and the absolute differences of x-neighbours among them.
+
+    The floor of 20 sigma times the root of `channels` keeps noise from shattering an empty channel.
+    """
+    low, high = np.percentile(values.astype(np.float64), [0.1, 99.9])
+    noise = float(np.median(differences)) / 0.954 if differences.size else 0.0
+    if values.dtype.kind != "f":
+        noise = max(noise, 0.5)
+    span = max(high - low, 20 * noise * math.sqrt(channels))
+    # Only floats without noise get this far with no span: a few objects on a flat ground, or no objects at all.
+    span = span or float(values.max()) - float(values.min()) or max(abs(low), 1.0)
+    return float(low), float(low + span)

@@ -1,0 +1,94 @@
+"""The interface between the algorithms and a device."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from pipeline.algorithms.features import FeatureMap, Pixels
+from pipeline.algorithms.meanshift import MeanShift
+from pipeline.algorithms.runs import WORD, Runs
+from pipeline.algorithms.sums import SumLayout
+from pipeline.backends.device import Device
+from pipeline.geometry import Box, Vec, ceil_div, vec
+
+DeviceArray = Any  # whatever array type a back end keeps its data in
+
+
+@dataclass(frozen=True)
+class Features:
+    """A window on the device."""
+
+    pixels: DeviceArray  # (z, y, x, channel), as they were read
+    values: DeviceArray  # (channel, z, y, x) of int32; MASKED in channel 0 where a pixel does not count
+    lowest: int  # over all channels of the pixels that count
+    highest: int
+
+
+@dataclass(frozen=True)
+class Field:
+    """Where a chunk's boxes lie in the image."""
+
+    image: Vec
+    window: Box
+    box: Box
+    core: Box
+
+    @property
+    def inner(self) -> Box:
+        """The core, in the field's coordinates."""
+        return self.core.within(self.box)
+
+    def inside_rim(self, axes: int) -> Box:
+        """The field's pixels that have no neighbour in the image beyond it, in the field's coordinates."""
+        cut = [a >= 3 - axes for a in range(3)]
+        start = vec(cut[a] and self.box.start[a] > 0 for a in range(3))
+        stop = vec(self.box.shape[a] - (cut[a] and self.box.stop[a] < self.image[a]) for a in range(3))
+        return Box(start, stop)
+
+
+@dataclass(frozen=True)
+class Parts:
+    """The connected parts of regions in one core, numbered from 1 in raster order of their first pixel."""
+
+    runs: Runs  # of part numbers, 0 where masked
+    firsts: np.ndarray  # each part's first pixel, as a raster index in the whole image
+    sums: np.ndarray  # (parts, SumLayout.width)
+    crossings: tuple[np.ndarray, ...]  # for each axis: which pixels of the core's last layer link to the next chunk
+
+    @classmethod
+    def masked(cls, shape: Vec, layout: SumLayout) -> "Parts":
+        starts = np.ones((*shape[:2], ceil_div(shape[2], WORD)), np.uint32)
+        crossings = tuple(np.zeros(Box.of(shape).layer(axis, 0).shape, bool) for axis in range(3))
+        runs = Runs(starts, np.zeros(starts.size, np.uint32))
+        return cls(runs, np.empty(0, np.int64), np.empty((0, layout.width), np.int64), crossings)
+
+
+class Backend(Protocol):
+    """Every back end gives the same integers. Many threads share one."""
+
+    device: Device
+
+    def host_array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """An empty array in the memory that the device reads fastest."""
+
+    def turn(self) -> AbstractContextManager[object]:
+        """Wait for room on the device. The calls below, and the arrays that they return, belong inside one turn."""
+
+    def to_host(self, array: DeviceArray) -> np.ndarray: ...
+
+    def features(self, pixels: Pixels, feature_map: FeatureMap) -> Features: ...
+
+    def filter(self, features: Features, box: Box, meanshift: MeanShift) -> DeviceArray:
+        """The filtered features of a box of the window, laid out like `Features.values`."""
+
+    def link(self, filtered: DeviceArray, field: Field, meanshift: MeanShift) -> DeviceArray | None:
+        """(z, y, x, axis) of uint8 for the last `meanshift.axes` axes: 1 where a pixel links to the next one.
+
+        None if the halo is too narrow: a small region on the field's rim chose a link that starts in the core.
+        """
+
+    def label(
+        self, features: Features, filtered: DeviceArray, links: DeviceArray, field: Field, layout: SumLayout
+    ) -> Parts: ...

@@ -1,0 +1,31 @@
+"""The CPU back end, compiled by numba. Each call runs on its caller's thread, free of the GIL."""
+
+import platform
+from contextlib import AbstractContextManager, nullcontext
+
+import numpy as np
+
+from pipeline.backends.cpu.features import compute_features
+from pipeline.backends.cpu.filter import filter_features
+from pipeline.backends.cpu.labels import label_core
+from pipeline.backends.cpu.links import link_field
+from pipeline.backends.device import Device
+
+
+class CpuBackend:
+    features = staticmethod(compute_features)
+    filter = staticmethod(filter_features)
+    link = staticmethod(link_field)
+    label = staticmethod(label_core)
+
+    def __init__(self) -> None:
+        self.device = Device("cpu", platform.machine())
+
+    def host_array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        return np.empty(shape, dtype)
+
+    def turn(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def to_host(self, array: np.ndarray) -> np.ndarray:
+        return array

@@ -1,0 +1,20 @@
+"""What a worker says of its device."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+DeviceKind = Literal["cuda", "opencl", "cpu"]
+DeviceChoice = Literal["auto", "cuda", "opencl", "cpu"]
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: DeviceKind
+    name: str
+    memory: int | None = None  # bytes of its own; None where it computes in the host's memory
+    turns: int = 1  # how many chunks are in that memory at once
+    reason: str = field(default="", compare=False)  # why `auto` passed over the faster kinds
+
+
+class UnavailableError(Exception):
+    """A kind of device cannot be used here. The message says why."""

@@ -1,0 +1,22 @@
+"""The GPU back end: the host code that sequences the kernels, the same for CUDA and OpenCL."""
+
+from functools import partial
+
+from pipeline.backends.gpu.features import compute_features
+from pipeline.backends.gpu.filter import filter_features
+from pipeline.backends.gpu.labels import label_core
+from pipeline.backends.gpu.links import link_field
+from pipeline.backends.gpu.runtime import Runtime
+
+
+class GpuBackend:
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self.device = runtime.device
+        self.host_array = runtime.host_array
+        self.turn = runtime.turn
+        self.to_host = runtime.download
+        self.features = partial(compute_features, runtime)
+        self.filter = partial(filter_features, runtime)
+        self.link = partial(link_field, runtime)
+        self.label = partial(label_core, runtime)

@@ -1,0 +1,33 @@
+"""The mean-shift filter on a GPU: the tiled kernel where its bounds hold, else the general one."""
+
+import numpy as np
+
+from pipeline.algorithms.meanshift import NARROW_SPAN, RANGE_STEPS, MeanShift
+from pipeline.backends.base import Features
+from pipeline.backends.gpu.runtime import Buffer, Runtime
+from pipeline.backends.gpu.tiling import choose_tiling
+from pipeline.geometry import Box, Grid
+
+
+def filter_features(runtime: Runtime, features: Features, box: Box, meanshift: MeanShift) -> Buffer:
+    channels, *window = features.values.shape
+    weights, bound = meanshift.ellipsoid
+    defines = {"CHANNELS": channels, "AXES": meanshift.axes, "BOUND": bound}
+    for axis, radius, weight in zip("ZYX", meanshift.radii, weights, strict=True):
+        defines |= {f"RADIUS_{axis}": radius, f"WEIGHT_{axis}": weight}
+    filtered = runtime.empty((channels, *box.shape), np.int32)
+    source = features.values, tuple(window), box.start, box.shape
+
+    limits = runtime.capabilities
+    tiling = choose_tiling(meanshift, channels, limits.shared_bytes, limits.group_threads)
+    if tiling is None or features.highest - features.lowest > NARROW_SPAN:
+        program = runtime.program("centre.cuh", "filter_general.cu", threads=128, **defines)
+        half_lengths = runtime.upload(meanshift.half_lengths(2))
+        runtime.launch(program, "filter_general", box.size, *source, half_lengths, filtered)
+    else:
+        sizes = {"threads": tiling.threads, "shared_bytes": tiling.shared_bytes}
+        program = runtime.program("centre.cuh", "filter_tiled.cu", **sizes, **defines, **tiling.defines)
+        half_lengths = runtime.upload(meanshift.half_lengths(3 - meanshift.axes))
+        items = len(Grid(box.shape, tiling.tile)) * tiling.threads
+        runtime.launch(program, "filter_tiled", items, *source, half_lengths, filtered, features.lowest - RANGE_STEPS)
+    return filtered

@@ -1,0 +1,87 @@
+"""The OpenCL runtime, through pyopencl. It assumes OpenCL 1.2 with 64-bit atomics, and no warp size."""
+
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.tools
+
+from pipeline.backends.device import Device, UnavailableError
+from pipeline.backends.gpu.runtime import Capabilities, Program, Runtime, turns_for
+
+_ATOMICS = ("cl_khr_int64_base_atomics", "cl_khr_int64_extended_atomics")
+
+
+def list_devices() -> list[Any]:
+    """Every OpenCL device, GPUs first."""
+    try:
+        devices = [device for platform in cl.get_platforms() for device in platform.get_devices()]
+    except cl.Error:  # the loader reports having no platform as an error
+        return []
+    return sorted(devices, key=lambda device: not device.type & cl.device_type.GPU)
+
+
+class OpenClRuntime(Runtime):
+    def __init__(self, gpu_only: bool) -> None:
+        devices = [device for device in list_devices() if device.type & cl.device_type.GPU or not gpu_only]
+        if not devices:
+            raise UnavailableError(f"there is no OpenCL {'GPU' if gpu_only else 'device'}")
+        chosen = devices[0]
+        name, extensions = chosen.name.strip(), chosen.extensions.split()
+        if missing := [extension for extension in _ATOMICS if extension not in extensions]:
+            raise UnavailableError(f"the OpenCL device {name} lacks 64-bit atomics ({missing[0]})")
+        self._nvidia_ptx = 0
+        if "cl_nv_device_attribute_query" in extensions:
+            self._nvidia_ptx = 10 * chosen.compute_capability_major_nv + chosen.compute_capability_minor_nv
+        self._context = cl.Context([chosen])
+        self._current = threading.local()
+        self._launching = threading.Lock()  # a kernel object holds its arguments until it is queued
+
+        memory = min(chosen.global_mem_size, 4 * chosen.max_mem_alloc_size)
+        device = Device("opencl", name, memory, turns_for(memory))
+        capabilities = Capabilities(
+            shared_bytes=chosen.local_mem_size,
+            group_threads=chosen.max_work_group_size,
+            processors=chosen.max_compute_units,
+            doubles="cl_khr_fp64" in extensions,
+        )
+        # A pool for each queue: memory that is given back while its kernels still run is safe to reuse only in order.
+        queues = [cl.CommandQueue(self._context) for _ in range(device.turns)]
+        pools = [pyopencl.tools.MemoryPool(pyopencl.tools.ImmediateAllocator(queue)) for queue in queues]
+        super().__init__(device, capabilities, list(zip(queues, pools, strict=True)))
+
+    @contextmanager
+    def _using(self, queue: Any) -> Iterator[None]:
+        self._current.queue, self._current.pool = queue
+        try:
+            yield
+        finally:
+            self._current.queue.finish()
+
+    def _compile(self, program: Program) -> Any:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", cl.CompilerWarning)
+            return cl.Program(self._context, program.source("opencl", NVIDIA_PTX=self._nvidia_ptx)).build()
+
+    def _kernel(self, module: Any, program: Program, name: str) -> Any:
+        return cl.Kernel(module, name)
+
+    def _launch(self, kernel: Any, program: Program, groups: int, arguments: tuple[Any, ...]) -> None:
+        with self._launching:
+            kernel(self._current.queue, (groups * program.threads,), (program.threads,), *arguments)
+
+    def _allocate(self, size: int) -> Any:
+        return self._current.pool.allocate(size)
+
+    def _clear(self, memory: Any, size: int) -> None:
+        cl.enqueue_fill_buffer(self._current.queue, memory, np.uint8(0), 0, size)
+
+    def _write(self, memory: Any, array: np.ndarray) -> None:
+        cl.enqueue_copy(self._current.queue, memory, array)
+
+    def _read(self, memory: Any, array: np.ndarray) -> None:
+        cl.enqueue_copy(self._current.queue, array, memory)

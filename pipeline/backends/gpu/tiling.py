@@ -1,0 +1,89 @@
+"""When the bounds of `filter_tiled.cu` hold, and the tile that it gets in a device's shared memory."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from pipeline.algorithms.meanshift import RANGE_STEPS, SUBPIXELS, MeanShift
+from pipeline.geometry import Vec, ceil_div, vec
+
+_MAX_SUMMED = 0xFFFF // (2 * RANGE_STEPS - 1)  # pixels whose shifted differences fit a 16-bit sum
+_MAX_RADIUS = 248  # in 1/16 pixel: a line's mask fits 31 bits, and its half length a byte
+_MAX_CHANNELS = 32  # past this the centre, its sums and the pixel no longer fit registers
+_MIN_TILE = 256  # pixels; a smaller tile spends its time on the halo
+_RESERVED = 1024  # bytes of shared memory that a driver keeps for each group
+_PIXELS_PER_THREAD = 12  # with fewer, lanes idle while a tile's last centres converge
+
+
+@dataclass(frozen=True)
+class Tiling:
+    tile: Vec  # the pixels that one group filters
+    halo: Vec  # the cells held before the tile
+    held: Vec  # the cells held in all
+    window: Vec  # the cells read for a centre
+    axes: int
+    threads: int
+    shared_bytes: int
+
+    @property
+    def defines(self) -> dict[str, int]:
+        line, rows, columns = self.window if self.axes == 3 else (self.window[1], 1, self.window[2])
+        defines = {"LINE": line, "ROWS": rows, "COLUMNS": columns, "ROW_STEP": pow(self.held[2] // columns, -1, rows)}
+        for name, values in (("TILE", self.tile), ("HALO", self.halo), ("HELD", self.held)):
+            defines |= {f"{name}_{axis}": value for axis, value in zip("ZYX", values, strict=True)}
+        return defines
+
+
+def fullest_window(meanshift: MeanShift) -> int:
+    """The most pixels that a window holds, over every position of its centre."""
+    half = meanshift.half_lengths(2).astype(np.int32)
+    phases = np.arange(SUBPIXELS)
+    offsets = (
+        np.minimum(np.abs(SUBPIXELS * np.arange(-16, 18) - phases[:, None]), radius) for radius in meanshift.radii[:2]
+    )
+    planes, rows = offsets
+    reach = half[planes[:, None, :, None], rows[None, :, None, :]]
+    pixels = (np.maximum(((x + reach) >> 4) - ((x - reach + 15) >> 4) + 1, 0).sum(axis=(2, 3)) for x in phases)
+    return max(int(count.max()) for count in pixels)
+
+
+@lru_cache(maxsize=64)
+def choose_tiling(meanshift: MeanShift, channels: int, shared_bytes: int, group_threads: int) -> Tiling | None:
+    """None where the tiled kernel's bounds do not hold, or no useful tile fits."""
+    radii, axes = meanshift.radii, meanshift.axes
+    if channels > _MAX_CHANNELS or max(radii) > _MAX_RADIUS or fullest_window(meanshift) > _MAX_SUMMED:
+        return None
+    # Lanes go round the lines of a window, so the axes across the lines are padded to a power of two.
+    spans = [ceil_div(2 * radius - 1, SUBPIXELS) for radius in radii]
+    window = vec(span if axis <= 3 - axes else 1 << (span - 1).bit_length() for axis, span in enumerate(spans))
+    halo = vec(-(-3 * radius // SUBPIXELS) - 1 for radius in radii)
+    margin = vec(
+        h + r // SUBPIXELS + w if a >= 3 - axes else 0
+        for a, (h, r, w) in enumerate(zip(halo, radii, window, strict=True))
+    )
+    cell_bytes = 2 * channels if channels <= 2 else 8 * ceil_div(channels, 4)
+    table_bytes = (radii[2] + 1) * (radii[1] + 1 if axes == 3 else 1)
+
+    # Two groups on a processor hide each other's start and end, but only a roomy tile keeps its lanes busy.
+    budgets = [min(shared_bytes, 228 * 1024) // groups - _RESERVED - table_bytes for groups in (2, 1)]
+    shared, alone = (_largest_tile(budget // cell_bytes, margin, window, axes) for budget in budgets)
+    tile = shared if math.prod(shared) >= 256 * _PIXELS_PER_THREAD else alone
+    if math.prod(tile) < _MIN_TILE:
+        return None
+    held = vec(t + m for t, m in zip(tile, margin, strict=True))
+    threads = min(max(math.prod(tile) // _PIXELS_PER_THREAD // 128, 1) * 128, 512, group_threads)
+    return Tiling(tile, halo, held, window, axes, threads, math.prod(held) * cell_bytes)
+
+
+def _largest_tile(cells: int, margin: Vec, window: Vec, axes: int) -> Vec:
+    """Rows are a multiple of the window's width long, and in 3-D an odd one: that is what spreads the banks."""
+    best: Vec = (0, 0, 0)
+    for multiple, depth in itertools.product(range(1, 256, axes - 1), range(1, 33 if axes == 3 else 2)):
+        width = multiple * window[2] - margin[2]
+        height = min(cells // (multiple * window[2] * (depth + margin[0])) - margin[1], 96 if axes == 2 else 32)
+        if 0 < width <= 96 and height > 0 and depth * height * width > math.prod(best):
+            best = (depth, height, width)
+    return best

@@ -1,0 +1,44 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from pipeline.backends import get_backend
+from pipeline.errors import UserError
+
+
+def open_backend(kind):
+    try:
+        return get_backend(kind)
+    except UserError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(params=["cpu", "opencl", "cuda"])
+def backend(request):
+    return open_backend(request.param)
+
+
+@pytest.fixture
+def device(backend):
+    return backend.device.kind
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of real files."""
+    if not os.environ.get("SEAMFREE_TEST_DATA"):
+        pytest.skip("SEAMFREE_TEST_DATA does not name the folder of real files")
+    return Path(os.environ["SEAMFREE_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def slide(data):
+    return data / "wsi" / "CMU-1-Small-Region.svs"
+
+
+@pytest.fixture(scope="session")
+def he_crop(slide):
+    import tifffile
+
+    return tifffile.imread(slide)[1792:2816, 784:1424].copy()

@@ -1,0 +1,35 @@
+"""Seeded test images."""
+
+import numpy as np
+
+
+def patches(rng, shape, channels, dtype=np.uint8, low=0, high=255, noise=0.02, count=None):
+    """Voronoi patches under a ramp and noise, channel last: regions of all sizes, with edges of all weights."""
+    count = count or max(2, int(np.prod(shape)) // 60)
+    places = np.moveaxis(np.indices(shape), 0, -1)
+    seeds = rng.uniform(0, shape, (count, len(shape)))
+    nearest = ((places[..., None, :] - seeds) ** 2).sum(axis=-1).argmin(axis=-1)
+    spread = 0.45 / channels**0.5
+    image = rng.uniform(0.5 - spread, 0.5 + spread, (count, channels))[nearest]
+    image += 0.1 * places[..., -1:] / shape[-1] + rng.normal(0, noise / channels**0.5, image.shape)
+    return (low + (high - low) * np.clip(image, 0, 1)).astype(dtype)
+
+
+def holes(rng, shape):
+    """A mask with scattered pixels and one block taken out."""
+    valid = rng.random(shape) > 0.1
+    valid[tuple(slice(n // 3, 2 * n // 3) for n in shape)] = False
+    return valid
+
+
+def spiral(side):
+    """One line, a pixel wide, that winds from the corner to the middle with a pixel between its turns."""
+    image = np.zeros((side, side), np.uint8)
+    y = x = 0
+    lengths = [side - 1] + [length for length in range(side - 1, 0, -2) for _ in range(2)]
+    for turn, length in enumerate(lengths):
+        dy, dx = [(0, 1), (1, 0), (0, -1), (-1, 0)][turn % 4]
+        for _ in range(length):
+            image[y, x] = 200
+            y, x = y + dy, x + dx
+    return image
