@@ -31,7 +31,7 @@ FUNCTION int magnitude(int value) { return value < 0 ? -value : value; }
 
 // `sum` plus the dot product of four signed bytes with four others.
 FUNCTION int dot_bytes(u32 a, u32 b, int sum) {
-#ifdef HAS_DP4A
+#ifdef HAS_PTX
     asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
 #else
     for (int shift = 0; shift < 32; shift += 8) sum += (i8)(a >> shift) * (i8)(b >> shift);

@@ -34,20 +34,39 @@ FUNCTION void load_words(LOCAL const Cell* cell, u32* words) {
     }
 }
 
-// Each half of `shifted` is a feature's difference from the centre, plus RANGE. One that is negative borrows from its
-// neighbour, but then the pixel is out of range anyway.
-FUNCTION bool in_range(const u32* shifted) {
-    if (CHANNELS == 1) return shifted[0] - 1 < 2 * RANGE - 1;
-    u32 any = 0;
-    int distance = 0;
+// Add `value` to `total` if `inside` is not 0, `stray` is 0 and `distance` is under `limit`. From C, NVIDIA's compiler
+// makes selects of this, and the loop grows by a third.
+FUNCTION void add_if(u32* total, u32 value, u32 inside, u32 stray, int distance, int limit) {
+#ifdef HAS_PTX
+    asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; setp.eq.and.u32 p, %3, 0, p; setp.lt.and.s32 p, %4, %5, p;"
+        "  @p add.u32 %0, %0, %1; }"
+        : "+r"(*total) : "r"(value), "r"(inside), "r"(stray), "r"(distance), "r"(limit));
+#else
+    if (inside && !stray && distance < limit) *total += value;
+#endif
+}
+
+// Add a pixel to the sums if it is `inside` the window and in range. Each half of `shifted` is a feature's difference
+// from the centre, plus RANGE. One that is negative borrows from its neighbour, but then the pixel is out anyway.
+FUNCTION void add_pixel(const u32* shifted, u32 inside, int place, u32* totals) {
+    u32 stray = 0;
+    int distance = 0, limit = (1 - CHANNELS) * RANGE * RANGE;
+    if (CHANNELS == 1) {
+        distance = magnitude(shifted[0] - RANGE), limit = RANGE;
+    } else {
 #pragma unroll
-    for (int w = 0; w < WORDS; w += 2) {
-        u32 second = w + 1 < WORDS ? shifted[w + 1] : 0, bytes = shifted[w] + (second << 8);
-        any |= shifted[w] | second;
-        // As signed bytes these are d + 64 and d - 64, whose product is d * d - 64 * 64. An unused byte adds 0.
-        distance = dot_bytes(bytes, bytes | 0x80808080u, distance);
+        for (int w = 0; w < WORDS; w += 2) {
+            u32 second = w + 1 < WORDS ? shifted[w + 1] : 0, bytes = shifted[w] + (second << 8);
+            stray |= shifted[w] | second;
+            // As signed bytes these are d + 64 and d - 64, whose product is d * d - 64 * 64. An unused byte adds 0.
+            distance = dot_bytes(bytes, bytes + 0x80808080u, distance);
+        }
     }
-    return ((any & 0xff80ff80u) == 0) & (distance < (1 - CHANNELS) * RANGE * RANGE);
+#pragma unroll
+    for (int w = 0; w <= TALLY; w++) {
+        u32 value = (w < WORDS ? shifted[w] : 0) + (w == TALLY ? (u32)(ONE_PIXEL + place) << 16 : 0);
+        add_if(&totals[w], value, inside, stray & 0xff80ff80u, distance, limit);
+    }
 }
 
 FUNCTION void sum_window(LOCAL const Cell* tile, LOCAL const u8* half_lengths, Vec pixel, const Centre* centre,
@@ -83,11 +102,7 @@ FUNCTION void sum_window(LOCAL const Cell* tile, LOCAL const u8* half_lengths, V
             load_words(cell + place * STRIDE, shifted);
 #pragma unroll
             for (int w = 0; w < WORDS; w++) shifted[w] += shift[w];
-            if (in_range(shifted) & (inside >> place & 1)) {
-#pragma unroll
-                for (int w = 0; w < WORDS; w++) totals[w] += shifted[w];
-                totals[TALLY] += (u32)(ONE_PIXEL + place) << 16;
-            }
+            add_pixel(shifted, inside & 1u << place, place, totals);
         }
         int tally = totals[TALLY] >> 16, found = tally / ONE_PIXEL;
         totals[TALLY] &= 0xffff;

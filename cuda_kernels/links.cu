@@ -11,7 +11,7 @@
 #define IN_DOUBT 0
 #define HEAVY_COUNT 1
 
-typedef struct {
+typedef struct ALIGNED(16) {
     u64 key;  // weight << 32 | number
     int a, b;
 } Edge;
@@ -21,11 +21,12 @@ typedef struct {
     u64 slot;  // in the list of edges
 } HeavyEdge;
 
+FUNCTION int stride(Vec shape, int axis) { return axis == AXES - 1 ? 1 : axis == AXES - 2 ? shape.x : shape.x * shape.y; }
+
 // The next pixel along an axis, or -1.
 FUNCTION int neighbour(int pixel, Vec at, Vec shape, int axis) {
-    if (axis == AXES - 1) return at.x + 1 < shape.x ? pixel + 1 : -1;
-    if (axis == AXES - 2) return at.y + 1 < shape.y ? pixel + shape.x : -1;
-    return at.z + 1 < shape.z ? pixel + shape.x * shape.y : -1;
+    int left = axis == AXES - 1 ? shape.x - at.x : axis == AXES - 2 ? shape.y - at.y : shape.z - at.z;
+    return left > 1 ? pixel + stride(shape, axis) : -1;
 }
 
 FUNCTION u64 weigh(GLOBAL const int* filtered, i64 plane, int p, int q) {
@@ -48,14 +49,38 @@ FUNCTION int reserve(LOCAL int* group_slots, GLOBAL int* count, int wanted) {
     return group_slots[1] + mine;
 }
 
-KERNEL link_close(GLOBAL const int* RESTRICT filtered, Vec shape, u64 link_weight, GLOBAL u8* RESTRICT links) {
+// `weights` has an entry for each edge's number. It is HEAVY where the weight is that or more, or there is no edge.
+KERNEL link_close(GLOBAL const int* RESTRICT filtered, Vec shape, u64 link_weight, GLOBAL u8* RESTRICT links,
+                  GLOBAL u32* RESTRICT weights) {
     if (ITEM >= volume(shape)) return;
     const Vec at = unravel(ITEM, shape);
     for (int axis = 0; axis < AXES; axis++) {
         int next = neighbour(ITEM, at, shape, axis);
-        links[ITEM * AXES + axis] = next >= 0 && filtered[ITEM] != MASKED && filtered[next] != MASKED &&
-                                    weigh(filtered, volume(shape), ITEM, next) < link_weight;
+        bool exists = next >= 0 && filtered[ITEM] != MASKED && filtered[next] != MASKED;
+        u64 weight = exists ? weigh(filtered, volume(shape), ITEM, next) : NO_KEY;
+        links[ITEM * AXES + axis] = weight < link_weight;
+        weights[ITEM * AXES + axis] = (u32)min(weight, HEAVY);
     }
+}
+
+FUNCTION bool comes_before(GLOBAL const u32* weights, int other, int edge) {
+    return weights[other] < min(weights[edge] + (other < edge), (u32)HEAVY);
+}
+
+// Whether an edge comes last among the four round a square of pixels. Its ends are joined before its turn.
+FUNCTION bool tops_a_square(GLOBAL const u32* weights, Vec shape, int pixel, int axis) {
+    const int edge = pixel * AXES + axis;
+#pragma unroll
+    for (int across = 0; across < AXES; across++) {
+        for (int side = -1; side <= 1 && across != axis; side += 2) {
+            const int corner = pixel + min(side, 0) * stride(shape, across);
+            if (corner >= 0 && comes_before(weights, corner * AXES + across, edge) &&
+                comes_before(weights, (corner + stride(shape, axis)) * AXES + across, edge) &&
+                comes_before(weights, edge + side * stride(shape, across) * AXES, edge))
+                return true;
+        }
+    }
+    return false;
 }
 
 // `sizes` and `on_rim` start as zeros.
@@ -68,28 +93,27 @@ KERNEL measure_regions(GLOBAL const int* RESTRICT parent, Vec shape, Vec inside_
     if (!contains(inside_shape, minus(unravel(ITEM, shape), inside_start))) on_rim[region] = 1;
 }
 
-// List the edges that leave small regions. A weight too large for a key is left out of it, and listed in `heavy`.
-KERNEL list_edges(GLOBAL const int* RESTRICT filtered, GLOBAL const int* RESTRICT parent, GLOBAL const int* RESTRICT sizes,
-                  Vec shape, int min_size, GLOBAL Edge* RESTRICT edges, GLOBAL HeavyEdge* heavy, GLOBAL int* state,
-                  int count_at) {
+// List the edges that may yet become links. A weight too large for a key is listed in `heavy`.
+KERNEL list_edges(GLOBAL const int* RESTRICT filtered, GLOBAL const u32* RESTRICT weights,
+                  GLOBAL const int* RESTRICT parent, GLOBAL const int* RESTRICT sizes, Vec shape, int min_size,
+                  GLOBAL Edge* RESTRICT edges, GLOBAL HeavyEdge* heavy, GLOBAL int* state, int count_at) {
     SHARED int group_slots[2];
     const int a = ITEM < volume(shape) ? parent[ITEM] : -1;
     const Vec at = unravel(ITEM, shape);
     int nexts[AXES], wanted = 0;
     for (int axis = 0; axis < AXES; axis++) {
         int next = a < 0 ? -1 : neighbour(ITEM, at, shape, axis), b = next < 0 ? -1 : parent[next];
-        bool matters = b >= 0 && a != b && min(sizes[a], sizes[b]) < min_size;
+        bool matters = b >= 0 && a != b && min(sizes[a], sizes[b]) < min_size && !tops_a_square(weights, shape, ITEM, axis);
         nexts[axis] = matters ? next : -1;
         wanted += matters;
     }
     int slot = reserve(group_slots, &state[count_at], wanted);
     for (int axis = 0; axis < AXES; axis++) {
         if (nexts[axis] < 0) continue;
-        u64 weight = weigh(filtered, volume(shape), ITEM, nexts[axis]);
-        if (weight >= HEAVY) {
-            HeavyEdge entry = {weight, (u64)slot};
+        const u64 weight = weights[ITEM * AXES + axis];
+        if (weight == HEAVY) {
+            HeavyEdge entry = {weigh(filtered, volume(shape), ITEM, nexts[axis]), (u64)slot};
             heavy[ATOMIC_ADD(&state[HEAVY_COUNT], 1)] = entry;
-            weight = HEAVY;
         }
         Edge edge = {weight << 32 | (u32)(ITEM * AXES + axis), a, parent[nexts[axis]]};
         edges[slot++] = edge;
@@ -114,8 +138,8 @@ KERNEL offer_edges(GLOBAL const Edge* RESTRICT edges, GLOBAL const int* RESTRICT
             edge.a = parent[edge.a], edge.b = parent[edge.b];
             if (edge.a != edge.b) {
                 bool small_a = sizes[edge.a] < min_size, small_b = sizes[edge.b] < min_size;
-                if (small_a) ATOMIC_MIN64(&best[edge.a], edge.key);
-                if (small_b) ATOMIC_MIN64(&best[edge.b], edge.key);
+                if (small_a && edge.key < best[edge.a]) ATOMIC_MIN64(&best[edge.a], edge.key);
+                if (small_b && edge.key < best[edge.b]) ATOMIC_MIN64(&best[edge.b], edge.key);
                 matters = small_a || small_b;
             }
         }

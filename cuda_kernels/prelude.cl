@@ -21,6 +21,7 @@ typedef long i64;
 #define GLOBAL __global
 #define LOCAL __local
 #define RESTRICT restrict
+#define ALIGNED(bytes) __attribute__((aligned(bytes)))
 #define SHARED __local
 #define SHARED_LARGE(type, name, count) __local type name[count]
 
@@ -39,7 +40,7 @@ FUNCTION bool any_lane(bool condition) {
 }
 #define ANY_LANE(condition) any_lane(condition)
 #define JOIN_LANES() asm volatile("bar.warp.sync 0xffffffff;")
-#define HAS_DP4A
+#define HAS_PTX
 #else
 #define ANY_LANE(condition) (condition)
 #define JOIN_LANES()

@@ -14,6 +14,7 @@ typedef long long i64;
 #define GLOBAL
 #define LOCAL
 #define RESTRICT __restrict__
+#define ALIGNED(bytes) __align__(bytes)
 #define SHARED __shared__
 // Past 48 KB, CUDA takes the size at launch. A kernel has one such array.
 #define SHARED_LARGE(type, name, count) extern __shared__ __align__(16) type name[]
@@ -42,5 +43,5 @@ typedef long long i64;
 #define MULTIPLY64(a, b) __dmul_rn(a, b)
 
 #if __CUDA_ARCH__ >= 610
-#define HAS_DP4A
+#define HAS_PTX
 #endif

@@ -1,4 +1,4 @@
-"""A chunk's labels as runs along x: a tenth of the bytes to copy from a device, and any box of them is quick to paint."""
+"""A chunk's labels as runs along x: few bytes to copy from a device, and any box of them is quick to paint."""
 
 from dataclasses import dataclass
 from functools import cached_property

@@ -22,7 +22,7 @@ def filter_features(features: Features, box: Box, meanshift: MeanShift) -> np.nd
     narrow = features.highest - features.lowest <= NARROW_SPAN
     image = np.zeros((channels, *padded), np.int16 if narrow else np.int32)
     bias = (features.lowest + features.highest) // 2
-    hole = np.iinfo(image.dtype).min
+    hole = -(2 ** (8 * image.itemsize - 1))
     image[0] = hole
     _pad(features.values, bias, border, image)
     out = np.zeros((channels, *box.shape), np.int32)
@@ -47,7 +47,7 @@ def _pad(features: np.ndarray, bias: int, border: tuple, image: np.ndarray) -> N
 @inline
 def _mean(total: int, count: int, inverse: float) -> int:
     """total / count, rounded half up. The extra quarter keeps the product clear of integers, so the floor is exact."""
-    return np.int64(np.floor((total + 0.5 * count + 0.25) * inverse))
+    return int(np.floor((total + 0.5 * count + 0.25) * inverse))
 
 
 @inline
@@ -132,6 +132,6 @@ def _filter(
                             moving[kept, _CENTRE + c] = feature
                             out[c, z, y, np.uint64(x)] = feature + bias
                         kept += np.uint64(change > CONVERGED)
-                    active = np.int64(kept)
+                    active = np.int64(kept).item()
                     if active == 0:
                         break

@@ -49,7 +49,7 @@ def _encode(labels: np.ndarray, starts: np.ndarray) -> np.ndarray:
             previous = -1
             for x in range(labels.shape[2]):
                 label = labels[z, y, x]
-                new = np.int64((label != previous) | (x % WORD == 0))
+                new = int((label != previous) | (x % WORD == 0))
                 starts[z, y, x // WORD] |= new << x % WORD
                 values[count] = previous = label
                 count += new

@@ -1,37 +1,48 @@
-"""The region rule on the CPU. docs/algorithm.md explains why these rounds give the links of the sorted order."""
+"""The region rule on the CPU: link the close edges, then go through the others in order."""
 
 import numpy as np
 
 from pipeline.algorithms.features import MASKED
 from pipeline.algorithms.meanshift import MeanShift
 from pipeline.backends.base import Field
-from pipeline.compiled import inline, jit, union
+from pipeline.compiled import find, inline, jit, union
 from pipeline.geometry import Box
 
-_NO_EDGE = -1
-_NO_WEIGHT = 2**63 - 1
+_NO_EDGE = 2**63 - 1
 
 
 def link_field(filtered: np.ndarray, field: Field, meanshift: MeanShift) -> np.ndarray | None:
     shape, axes = field.box.shape, meanshift.axes
     links = np.zeros((*shape, axes), np.uint8)
-    weights = np.full(links.shape, _NO_EDGE, np.int64)
+    weights: np.ndarray = np.full(links.shape, _NO_EDGE, np.int64)
     _weigh(filtered, meanshift.link_weight, weights, links)
     if meanshift.min_size <= 1:
         return links
     regions, count = components(filtered[0], links, Box.of(shape))
-    sizes = np.bincount(regions.reshape(-1), minlength=count + 1)
     on_rim = np.zeros(count + 1, bool)
     inside = field.inside_rim(axes)
     for axis in range(3):
         across = np.moveaxis(regions, axis, 0)
         on_rim[across[: inside.start[axis]]] = on_rim[across[inside.stop[axis] :]] = True
-    strides = np.array([shape[1] * shape[2], shape[2], 1][-axes:])
-    edges = _list_edges(regions.reshape(-1), weights.reshape(-1, axes), strides, sizes, meanshift.min_size)
-    doubtful = _absorb(*edges, sizes, on_rim, meanshift.min_size, links.reshape(-1)) // axes
+
+    regions, weights = regions.reshape(-1), weights.reshape(-1)
+    strides = (shape[1] * shape[2], shape[2], 1)[-axes:]
+    sizes = _sizes(regions, count)
+    edges = _in_order(_list_edges(regions, weights, strides, sizes, meanshift.min_size), weights)
+    doubtful = _absorb(edges, regions, strides, sizes, on_rim, meanshift.min_size, links.reshape(-1))
     in_core = np.zeros(shape, bool)
     in_core[field.inner.slices] = True
-    return None if in_core.reshape(-1)[doubtful].any() else links
+    return None if in_core.reshape(-1)[doubtful // axes].any() else links
+
+
+def _in_order(edges: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    keys = weights.take(edges)
+    if keys.max(initial=0) >= 2**31:
+        return edges[np.argsort(keys, kind="stable")]
+    keys <<= 32
+    keys |= edges
+    keys.sort()  # several times faster than an indirect sort
+    return keys.astype(np.uint32)
 
 
 def components(first_feature: np.ndarray, links: np.ndarray, box: Box) -> tuple[np.ndarray, int]:
@@ -94,81 +105,77 @@ def _weigh(filtered: np.ndarray, link_weight: int, weights: np.ndarray, links: n
                         links[z, y, x, axis] = row[x] < link_weight
 
 
+@jit
+def _sizes(regions: np.ndarray, count: int) -> np.ndarray:
+    sizes = np.zeros(count + 1, np.int32)
+    for region in regions:
+        sizes[region] += 1
+    return sizes
+
+
 @inline
-def _matters(a: int, b: int, sizes: np.ndarray, min_size: int) -> bool:
-    return (a != b) & (min(sizes[a], sizes[b]) < min_size)
+def _tops_a_square(weights: np.ndarray, strides: tuple, pixel: int, axis: int) -> bool:
+    """Whether an edge comes last among the four round a square of pixels. Its ends are joined before its turn."""
+    axes = len(strides)
+    edge = pixel * axes + axis
+    tops = False
+    for across in range(axes):
+        for side in (-1, 1):
+            corner = pixel + min(side, 0) * strides[across]
+            if across != axis and corner >= 0 and weights[corner * axes + across] != _NO_EDGE:
+                last = True
+                parallel = edge + side * strides[across] * axes
+                for other in (corner * axes + across, (corner + strides[axis]) * axes + across, parallel):
+                    last &= weights[np.uint64(other)] < weights[edge] + (other < edge)
+                tops |= last
+    return tops
 
 
 @jit
 def _list_edges(
-    regions: np.ndarray, weights: np.ndarray, strides: np.ndarray, sizes: np.ndarray, min_size: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """The edges that leave small regions, in the order of their ties: rows of (region, region, edge), and weights."""
-    ends = np.empty((weights.size, 3), np.uint32)
-    kept_weights = np.empty(weights.size, np.int64)
+    regions: np.ndarray, weights: np.ndarray, strides: tuple, sizes: np.ndarray, min_size: int
+) -> np.ndarray:
+    """The edges that may yet become links, in raster order."""
+    edges = np.empty(len(weights), np.uint32)
     count = 0
-    for p in range(len(regions)):
+    for pixel in range(len(regions)):
         for axis in range(len(strides)):
-            if weights[p, axis] != _NO_EDGE:
-                a, b = regions[p], regions[p + strides[axis]]
-                ends[count, 0], ends[count, 1], ends[count, 2] = a, b, p * len(strides) + axis
-                kept_weights[count] = weights[p, axis]
-                count += _matters(a, b, sizes, min_size)
-    return ends[:count], kept_weights[:count]
+            edge = pixel * len(strides) + axis
+            if weights[edge] != _NO_EDGE:
+                a, b = regions[pixel], regions[pixel + strides[axis]]
+                matters = (a != b) & (min(sizes[a], sizes[b]) < min_size)
+                edges[count] = edge
+                count += matters & (not _tops_a_square(weights, strides, pixel, axis))
+    return edges[:count]
 
 
 @jit
 def _absorb(
-    ends: np.ndarray, weights: np.ndarray, sizes: np.ndarray, on_rim: np.ndarray, min_size: int, links: np.ndarray
+    edges: np.ndarray,
+    regions: np.ndarray,
+    strides: tuple,
+    sizes: np.ndarray,
+    on_rim: np.ndarray,
+    min_size: int,
+    links: np.ndarray,
 ) -> np.ndarray:
-    """Link each small region's lowest edge, round by round. Returns the edges that regions on the rim chose."""
-    parent = np.arange(len(sizes), dtype=np.uint32)
-    target = np.zeros(len(sizes), np.uint32)  # 0 ends a chain
-    best = np.empty(len(sizes), np.uint32)
-    best_weight = np.full(len(sizes), _NO_WEIGHT)
-    small = np.flatnonzero(sizes[1:] < min_size).astype(np.uint32) + np.uint32(1)
+    """Link each edge that leaves a region which is still small. Returns those that left a small region on the rim."""
+    ends = np.empty((len(edges), 2), np.int32)  # looked up apart, so that their cache misses overlap
+    for e in range(len(edges)):
+        pixel = edges[e] // len(strides)
+        ends[e, 0], ends[e, 1] = regions[pixel], regions[pixel + strides[edges[e] % len(strides)]]
+    parent = np.arange(len(sizes), dtype=np.int32)
     doubtful = []
-    count, waiting = len(ends), len(small)
-    while count:
-        kept = np.uint64(0)
-        for e in range(count):
-            a, b, weight = parent[ends[e, 0]], parent[ends[e, 1]], weights[e]
-            ends[kept, 0], ends[kept, 1], ends[kept, 2], weights[kept] = a, b, ends[e, 2], weight
-            matters = _matters(a, b, sizes, min_size)
-            offer = weight if matters else _NO_WEIGHT
-            best[a] = kept if offer < best_weight[a] else best[a]
-            best[b] = kept if offer < best_weight[b] else best[b]
-            best_weight[a], best_weight[b] = min(offer, best_weight[a]), min(offer, best_weight[b])
-            kept += np.uint64(matters)
-        count = np.int64(kept)
-
-        choosing = 0
-        for i in range(waiting):
-            a = small[i]
-            if sizes[a] < min_size and best_weight[a] != _NO_WEIGHT:
-                small[choosing] = a
-                choosing += 1
-                target[a] = ends[best[a], 0] ^ ends[best[a], 1] ^ a
-                links[ends[best[a], 2]] = 1
-                if on_rim[a]:
-                    doubtful.append(np.int64(ends[best[a], 2]))
-        waiting = choosing
-
-        for i in range(waiting):
-            a = small[i]
-            b = target[a]
-            if a < b and sizes[b] < min_size and target[b] == a:
-                parent[b], target[a] = a, 0
-                sizes[a], sizes[b] = sizes[a] + sizes[b], 0
-                on_rim[a] |= on_rim[b]
-
-        for i in range(waiting):
-            a = small[i]
-            best_weight[a] = _NO_WEIGHT
-            total, along = sizes[a], target[a]
-            while along and total < min_size:
-                total += sizes[along]
-                along = target[along]
-            if total >= min_size:
-                sizes[a] = min_size
+    for e in range(len(edges)):
+        a, b = find(parent, ends[e, 0]), find(parent, ends[e, 1])
+        if sizes[a] < sizes[b]:
+            a, b = b, a
+        if a == b or sizes[b] >= min_size:
+            continue
+        links[edges[e]] = 1
+        if on_rim[b] or (on_rim[a] and sizes[a] < min_size):
+            doubtful.append(np.int64(edges[e]))
+        parent[b] = a
+        sizes[a] += sizes[b]
+        on_rim[a] |= on_rim[b]
     return np.array(doubtful, np.int64)

@@ -19,7 +19,7 @@ def compute_features(runtime: Runtime, pixels: Pixels, feature_map: FeatureMap) 
     is_luv = feature_map.space == "luv"
     if not is_luv and not runtime.capabilities.doubles:
         raise UserError(
-            f"{runtime.device.name} lacks fp64, which features.space {feature_map.space} needs: set compute.device to cpu"
+            f"{runtime.device.name} lacks fp64, which features.space {feature_map.space} needs: use device cpu"
         )
     recipe = runtime.upload(_LUV_RECIPE if is_luv else np.concatenate([feature_map.offsets, feature_map.gains]))
     gain = np.int64(luv.gain(feature_map.steps_per_unit) if is_luv else 0)

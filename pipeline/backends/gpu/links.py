@@ -25,8 +25,8 @@ def components(runtime: Runtime, filtered: Buffer, links: Buffer, box: Box) -> B
 def link_field(runtime: Runtime, filtered: Buffer, field: Field, meanshift: MeanShift) -> Buffer | None:
     shape, pixels, axes, min_size = field.box.shape, field.box.size, meanshift.axes, meanshift.min_size
     program = runtime.program("links.cu", CHANNELS=filtered.shape[0], AXES=axes)
-    links = runtime.empty((*shape, axes), np.uint8)
-    runtime.launch(program, "link_close", pixels, filtered, shape, np.uint64(meanshift.link_weight), links)
+    links, weights = runtime.empty((*shape, axes), np.uint8), runtime.empty((*shape, axes), np.uint32)
+    runtime.launch(program, "link_close", pixels, filtered, shape, np.uint64(meanshift.link_weight), links, weights)
     if min_size <= 1:
         return links
 
@@ -39,7 +39,7 @@ def link_field(runtime: Runtime, filtered: Buffer, field: Field, meanshift: Mean
 
     edges, spare = (runtime.empty((pixels * axes, 2), np.uint64) for _ in range(2))
     state = runtime.zeros(_FIRST_COUNT + 1, np.int32)
-    listing = filtered, parent, sizes, shape, min_size, edges, spare, state, _FIRST_COUNT
+    listing = filtered, weights, parent, sizes, shape, min_size, edges, spare, state, _FIRST_COUNT
     runtime.launch(program, "list_edges", pixels, *listing)
     _, heavy_count, count = runtime.download(state).tolist()
     if heavy_count:

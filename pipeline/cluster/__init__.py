@@ -1,0 +1,1 @@
+"""Where tasks run. Only this package knows of Dask."""

@@ -1,0 +1,48 @@
+"""The sections that say which pixels to read."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, field_validator
+
+from pipeline.config.base import Index, InputPath, Positive, Section
+
+
+def _start_before_stop(span: tuple[int, int]) -> tuple[int, int]:
+    if span[0] >= span[1]:
+        raise ValueError("should be [start, stop], with start below stop")
+    return span
+
+
+Span = Annotated[tuple[Index, Index], AfterValidator(_start_before_stop)]
+
+
+class Selection(Section):
+    """Which part of a file is the image, and what the file does not say of it."""
+
+    series: Index = 0
+    level: Index = 0
+    time: Index = 0
+    channels: Annotated[tuple[Index | str, ...], Field(min_length=1)] | None = None
+    axes: str | None = None
+    pixel_size: Positive | tuple[Positive, ...] | None = None
+    nodata: float | None = None
+    roi: dict[Literal["z", "y", "x"], Span] | None = None
+
+    @field_validator("channels", mode="before")
+    @classmethod
+    def _one_channel(cls, value: object) -> object:
+        return [value] if isinstance(value, int | str) else value
+
+    @field_validator("axes")
+    @classmethod
+    def _known_axes(cls, axes: str | None) -> str | None:
+        if axes is None:
+            return None
+        axes = axes.lower()
+        if not {"y", "x"} <= set(axes) <= set("tzcyxs") or len(set(axes)) < len(axes):
+            raise ValueError("should hold y and x, and at most one each of t, z and c")
+        return axes
+
+
+class InputConfig(Selection):
+    path: InputPath

@@ -1,0 +1,125 @@
+"""Read a config from YAML or a dict, apply the command line's changes, and word its errors."""
+
+import difflib
+import os
+import typing
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from ruamel.yaml import YAML, YAMLError
+
+from pipeline.config.base import absolute
+from pipeline.config.schema import Config
+from pipeline.errors import UserError
+
+Model = TypeVar("Model", bound=BaseModel)
+ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
+
+# The keys that name files to read. In a config they are relative to its folder; as overrides, to the working directory.
+INPUT_PATH_KEYS = {"input.path"}
+
+
+def load_config(config: ConfigLike, overrides: Iterable[tuple[str, Any]] = ()) -> Config:
+    """`overrides` are pairs of a dotted key and its value."""
+    folder = None
+    if isinstance(config, Config):
+        data: Any = config.resolved()
+    elif isinstance(config, Mapping):
+        data = dict(config)
+    else:
+        path = Path(config)
+        try:
+            data, folder = parse_yaml(path.read_bytes(), str(path)), path.parent
+        except OSError as error:
+            raise UserError(f"cannot read the config {path}: {error.strerror}") from error
+        if not isinstance(data, dict):
+            raise UserError(f"{path} is not a config: it should hold sections such as input, meanshift and output")
+    for key, value in overrides:
+        data = _assign(data, key.split("."), _from_working_directory(key, value))
+    return validate(Config, data, folder=folder)
+
+
+def parse_yaml(text: bytes | str, name: str) -> Any:
+    """YAML 1.2, in which 1e-3 is a number and a repeated key is an error."""
+    try:
+        return YAML(typ="safe", pure=True).load(text)
+    except YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        problem = " ".join(str(getattr(error, "problem", None) or error).split())
+        raise UserError(f"{name}{f', line {mark.line + 1}' if mark else ''}: {problem}") from error
+
+
+def parse_setting(setting: str) -> tuple[str, Any]:
+    """KEY=VALUE from the command line, with the value in YAML."""
+    key, equals, value = setting.partition("=")
+    if not equals or not key.strip():
+        raise UserError(f"{setting!r} should be KEY=VALUE, such as meanshift.min_size=100")
+    return key.strip(), parse_yaml(value, key)
+
+
+def validate(model: type[Model], data: Any, folder: Path | None = None) -> Model:
+    try:
+        return model.model_validate(data, context={"folder": folder})
+    except ValidationError as error:
+        raise UserError(_explain(model, error)) from None
+
+
+def _assign(data: Any, parts: list[str], value: Any) -> Any:
+    if not parts:
+        return value
+    section = dict(data) if isinstance(data, Mapping) else {}
+    return section | {parts[0]: _assign(section.get(parts[0]), parts[1:], value)}
+
+
+def _from_working_directory(key: str, value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _from_working_directory(f"{key}.{name}", item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_from_working_directory(key, item) for item in value]
+    return absolute(value) if key in INPUT_PATH_KEYS and isinstance(value, str) and value else value
+
+
+def _keys(annotation: Any, prefix: str = "") -> Iterator[str]:
+    """Every dotted key under a type."""
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        for name, field in annotation.model_fields.items():
+            yield prefix + name
+            yield from _keys(field.annotation, f"{prefix}{name}.")
+    for argument in typing.get_args(annotation):
+        yield from _keys(argument, prefix)
+
+
+def _explain(model: type[BaseModel], error: ValidationError) -> str:
+    """The first fault, in one line. An unknown key comes first, since a misspelling also makes its twin missing."""
+    known = list(_keys(model))
+    faults: dict[str, list[Any]] = {}
+    for fault in sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden"):
+        key = ""
+        for part in fault["loc"]:  # besides keys, it names the members of unions and the items of lists
+            key = deeper if (deeper := f"{key}.{part}".lstrip(".")) in known else key
+        faults.setdefault(key, []).append(fault)
+    key, found = next(iter(faults.items()))
+
+    if found[0]["type"] == "extra_forbidden":
+        name = str(found[0]["loc"][-1])
+        wrong = f"{key}.{name}".lstrip(".")
+        misplaced = [other for other in known if other.split(".")[-1] == name]
+        nearest = misplaced or difflib.get_close_matches(wrong, known, n=1, cutoff=0)
+        return f"{wrong} is not a known key; did you mean {nearest[0]}?"
+    if found[0]["type"] == "missing" and str(found[0]["loc"][-1]) == key.split(".")[-1]:
+        return f"{key}{'.path' if f'{key}.path' in known else ''} is required"
+    # Of a union's complaints, those about the value say more than those about its type.
+    telling = [fault for fault in found if not fault["type"].endswith(("_type", "literal_error"))] or found
+    messages = dict.fromkeys(_reword(fault) for fault in telling)
+    return f"{key}: {' or '.join(messages)}, not {telling[0]['input']!r:.80}" if key else next(iter(messages))
+
+
+def _reword(fault: Any) -> str:
+    if fault["type"] == "less_than_equal":
+        return f"should be within the limit of {fault['ctx']['le']:,.10g}"
+    if fault["type"] == "model_type":
+        return "should be a section of keys"
+    message = fault["msg"].removeprefix("Value error, ").removeprefix("Input ").replace("tuple", "list")
+    return message.partition(", unable to")[0]

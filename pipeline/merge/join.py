@@ -1,0 +1,41 @@
+"""Join the parts that touch across faces. This is the one step that sees the whole image, and it sees only pairs."""
+
+import numpy as np
+
+from pipeline.compiled import jit, union
+from pipeline.merge.bands import Bands
+
+
+def join(pairs: np.ndarray, parts_by_band: np.ndarray, bands: Bands) -> dict[str, np.ndarray]:
+    """The guests and their regions, sorted by guest and again by region, and the count of regions before each band."""
+    order = np.argsort(pairs.reshape(-1), kind="stable")  # the pairs come as sorted stretches, which this sort merges
+    names, roots = _roots(pairs.reshape(-1), order)
+    del order
+    is_guest = roots != np.arange(len(roots))
+    guests, homes = names[is_guest], names[roots[is_guest]]
+    by_home = np.argsort(homes, kind="stable")
+    return {
+        "guests": guests,
+        "homes": homes,
+        "guests_by_home": guests[by_home],
+        "sorted_homes": homes[by_home],
+        "regions_before": np.concatenate([[0], np.cumsum(parts_by_band - bands.count(guests))]),
+    }
+
+
+@jit
+def _roots(ends: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct parts in order, and for each the place of the first part that it is joined to."""
+    names, nodes = np.empty_like(ends), np.empty_like(ends)
+    count = 0
+    for end in order:
+        if count == 0 or names[count - 1] != ends[end]:
+            names[count] = ends[end]
+            count += 1
+        nodes[end] = count - 1
+    parent = np.arange(count)
+    for pair in range(0, len(ends), 2):
+        union(parent, nodes[pair], nodes[pair + 1])
+    for node in range(count):
+        parent[node] = parent[parent[node]]
+    return names[:count], parent

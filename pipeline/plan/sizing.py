@@ -1,0 +1,97 @@
+"""Choose the chunk: as large as pays, within the memory of device and host, and shaped to the source's tiles."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline.algorithms.chunk import Recipe
+from pipeline.backends.device import Device
+from pipeline.geometry import Grid, Vec, vec
+from pipeline.limits import MIN_CHUNK
+from pipeline.sources.image import ImageInfo, per_axis
+
+_USABLE = 0.6  # of a memory: the rest is for pools, widened halos and the libraries
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """One worker, and how many there are."""
+
+    device: Device
+    threads: int
+    memory: int  # bytes of host memory
+    workers: int = 1
+
+
+@dataclass(frozen=True)
+class Costs:
+    """What a chunk of an image takes."""
+
+    image: ImageInfo
+    recipe: Recipe | None
+
+    @property
+    def link_halo(self) -> Vec:
+        return self.recipe.meanshift.along_axes(self.recipe.first_halo) if self.recipe else (0, 0, 0)
+
+    @property
+    def halo(self) -> Vec:
+        reach = self.recipe.meanshift.reach if self.recipe else (0, 0, 0)
+        return vec(a + b for a, b in zip(self.link_halo, reach, strict=True))
+
+    def pixels(self, chunk: Vec, halo: Vec, tile: Vec = (1, 1, 1)) -> int:
+        """The pixels in the tiles that a chunk and its halo meet, on average."""
+        sides = zip(self.image.shape, chunk, halo, tile, strict=True)
+        return math.prod(min(length, side + 2 * margin + piece - 1) for length, side, margin, piece in sides)
+
+    def device_bytes(self, chunk: Vec) -> int:
+        """Pixels and two sets of features; each pixel's region; its edges and their lists; the sums."""
+        image = self.image
+        per_pixel = image.channels * (np.dtype(image.dtype).itemsize + 10) + 32 + 37 * image.ndim
+        return self.pixels(chunk, self.halo) * per_pixel + self._sum_bytes(chunk)
+
+    def host_bytes(self, chunk: Vec, device: Device) -> int:
+        """For each thread. Pinned memory comes in powers of two."""
+        window = self.pixels(chunk, self.halo) * (2 * self.image.channels * np.dtype(self.image.dtype).itemsize + 4)
+        return window + (self.device_bytes(chunk) if device.memory is None else 2 * self._sum_bytes(chunk))
+
+    def _sum_bytes(self, chunk: Vec) -> int:
+        if self.recipe is None:
+            return 0
+        return math.prod(chunk) * 8 * self.recipe.layout.width // max(self.recipe.meanshift.min_size, 1)
+
+
+def choose_chunk(setting: str | int | tuple[int, ...], costs: Costs, tile: Vec, hardware: Hardware) -> Vec:
+    """Start from the whole image, and halve the axis that wastes the least until the chunk is small enough."""
+    image, device = costs.image, hardware.device
+    if not isinstance(setting, str):
+        return vec(map(min, vec(map(int, per_axis("compute.chunk", setting, image.axes))), image.shape))
+    on_gpu = device.memory is not None
+    # Above the first size nothing is gained. The second is the least that is worth the halo, to keep all threads busy.
+    largest, smallest = {(True, 2): (24, 22), (True, 3): (26, 23), (False, 2): (22, 18), (False, 3): (24, 20)}[
+        on_gpu, image.ndim
+    ]
+    threads = hardware.threads * hardware.workers
+
+    def too_large(chunk: Vec) -> bool:
+        real = vec(map(min, chunk, image.shape))
+        return (
+            math.prod(real) > 2**largest
+            or (math.prod(real) > 2**smallest and len(Grid(image.shape, chunk)) < 8 * (threads - 1))
+            or hardware.threads * costs.host_bytes(real, device) > _USABLE * hardware.memory
+            or (device.memory is not None and device.turns * costs.device_bytes(real) > _USABLE * device.memory)
+        )
+
+    def waste(chunk: Vec) -> float:
+        decoding = costs.pixels(chunk, costs.halo, tile) * (0.5 if on_gpu else 0.02)
+        return (decoding + costs.pixels(chunk, costs.link_halo)) / math.prod(map(min, chunk, image.shape))
+
+    # Powers of two line up with the shards of the result.
+    chunk = vec(1 << (length - 1).bit_length() for length in image.shape)
+    while too_large(chunk) and max(chunk) > MIN_CHUNK:
+        halves = (
+            vec(side >> (a == axis) for a, side in enumerate(chunk)) for axis in range(3) if chunk[axis] > MIN_CHUNK
+        )
+        chunk = min(halves, key=waste)
+    return vec(map(min, chunk, image.shape))

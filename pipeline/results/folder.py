@@ -1,0 +1,147 @@
+"""The result folder: who may write to it, and whether a run starts, resumes or is already whole."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from pipeline import __version__
+from pipeline.config import Config
+from pipeline.errors import UserError
+from pipeline.files import PARTIAL, write_json
+from pipeline.results.result import FORMAT, LAYERS, SUMMARY, TABLE, layer_path
+from pipeline.results.scratch import Scratch
+
+_STATE = ".seamfree"  # the lock, the record of an unfinished run, and by default the scratch
+_OTHER_OUTPUTS = (TABLE, "model.npz", "report.html")
+_HARMLESS = {"zarr.json", ".zgroup", ".DS_Store", "Thumbs.db"}  # viewers and file managers leave these
+_FREE_KEYS = ("compute.", "cluster.", "output.path")  # they change no result
+
+
+class ResultFolder:
+    def __init__(self, config: Config, fingerprint: str) -> None:
+        self.path = Path(config.output.path)
+        self._identity = {"config": config.resolved(), "input_fingerprint": fingerprint}
+        self._state = self.path / _STATE
+        self._record = self._state / "started.json"
+        self.stored_plan: Any = None  # of the interrupted run that this one resumes
+        if config.compute.scratch is None:
+            self.scratch = Scratch(self._state / "scratch")
+        else:
+            name = hashlib.sha256(str(self.path).encode()).hexdigest()[:16]
+            self.scratch = Scratch(Path(config.compute.scratch) / f"seamfree-{name}")
+
+    @property
+    def whole(self) -> bool:
+        return (self.path / SUMMARY).exists()
+
+    @contextmanager
+    def claim(self, overwrite: bool) -> Iterator[None]:
+        """Hold the folder against other runs. One that ends before it has a plan leaves nothing behind."""
+        existed = self.path.exists()
+        if existed and not self._is_ours():
+            raise UserError(f"output.path {self.path} holds something that is no seamfree run: choose another folder")
+        lock = filelock.FileLock(self._state / "lock", blocking=False)
+        try:
+            self._state.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout:
+            raise UserError(f"output.path {self.path} is in use by another run") from None
+        except OSError as error:
+            raise UserError(f"cannot write to output.path {self.path}: {error.strerror}") from error
+        try:
+            if not overwrite:
+                self._compare_with_earlier_run()
+            yield
+        finally:
+            if not self._record.exists():
+                shutil.rmtree(self._state, ignore_errors=True)
+            lock.release()
+            if not existed:
+                with suppress(OSError):
+                    self.path.rmdir()
+
+    def begin(self, plan: Any) -> None:
+        """Record a new run. An earlier result goes only now, when the new one is known to be able to start."""
+        (self.path / SUMMARY).unlink(missing_ok=True)
+        self._remove_scratch()
+        for path in (*(layer_path(self.path, name) for name in LAYERS), *(self.path / name for name in _OTHER_OUTPUTS)):
+            _remove(path)
+        _remove(self.scratch.root)
+        try:
+            self.scratch.root.mkdir(parents=True)
+        except OSError as error:
+            raise UserError(f"cannot write to compute.scratch {self.scratch.root.parent}: {error.strerror}") from error
+        write_json(
+            self._record, {**self._identity, "version": __version__, "scratch": str(self.scratch.root), "plan": plan}
+        )
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        for litter in (*self.path.glob(f".*{PARTIAL}"), *(self.path / TABLE).glob(f".*{PARTIAL}")):
+            litter.unlink()
+        write_json(self.path / SUMMARY, {"format": FORMAT, "version": __version__, **self._identity, **summary})
+        self._remove_scratch()
+
+    def _is_ours(self) -> bool:
+        if not self.path.is_dir():
+            return False
+        if self._record.exists() or {"format", "config", "version"} <= set(_read(self.path / SUMMARY)):
+            return True
+        return {entry.name for entry in self.path.iterdir()} <= {_STATE, *_HARMLESS} or self._state.exists()
+
+    def _compare_with_earlier_run(self) -> None:
+        earlier = _read(self.path / SUMMARY) or _read(self._record)
+        if not earlier:
+            return
+        # Keys that the earlier release lacked take their defaults.
+        old = _flatten(Config.model_validate(earlier["config"]).resolved())
+        new = _flatten(self._identity["config"])
+        for key in old | new:
+            if old.get(key) != new.get(key) and not key.startswith(_FREE_KEYS):
+                raise UserError(
+                    f"{self.path} holds a run whose {key} is {old.get(key)!r}, not {new.get(key)!r}: "
+                    "pass --overwrite to replace it, or choose another output.path"
+                )
+        if earlier["input_fingerprint"] != self._identity["input_fingerprint"]:
+            raise UserError(
+                f"{new['input.path']} has changed since the run in {self.path}: pass --overwrite to start again"
+            )
+        if self.whole:
+            self._remove_scratch()
+        elif earlier["version"] == __version__ and Path(earlier["scratch"]).is_dir():
+            self.stored_plan, self.scratch = earlier["plan"], Scratch(Path(earlier["scratch"]))
+
+    def _remove_scratch(self) -> None:
+        recorded = _read(self._record).get("scratch")
+        if recorded and (Path(recorded).parent == self._state or Path(recorded).name.startswith("seamfree-")):
+            with ThreadPoolExecutor(16) as pool:  # freeing gigabytes takes the system seconds
+                pool.map(Path.unlink, Path(recorded).glob("*/*/*"))
+            _remove(Path(recorded))
+        self._record.unlink(missing_ok=True)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        data = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return data if isinstance(data, dict) else {}
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _flatten(data: Any, prefix: str = "") -> dict[str, Any]:
+    if not isinstance(data, dict):
+        return {prefix.rstrip("."): data}
+    return {key: value for name, item in data.items() for key, value in _flatten(item, f"{prefix}{name}.").items()}

@@ -1,0 +1,149 @@
+"""An OME-Zarr image that many tasks write at once: its pyramid and its shards.
+
+Shards are encoded here and not by zarr-python, so that a tile goes from the painter to the codec while it is still in
+the CPU's cache, with the GIL free. The tests read them back through zarr-python and validate the metadata.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import google_crc32c
+import imagecodecs
+import numpy as np
+
+from pipeline.files import PARTIAL, atomic_path
+from pipeline.geometry import Box, Grid, Vec, ceil_div, vec
+from pipeline.results.omezarr_metadata import write_metadata
+from pipeline.sources.image import ImageInfo
+
+TOP_SIDE = 512  # a pyramid ends with this many pixels or fewer along each axis
+LEVELS_PER_PASS = 3  # below the level that a task starts from, it writes this many
+_ABSENT = 2**64 - 1
+
+ReadBox = Callable[[Box], np.ndarray]  # gives (channel, z, y, x)
+
+
+@dataclass(frozen=True)
+class Level:
+    step: Vec  # its pixel i is pixel i * step of level 0
+    shape: Vec
+    shard: Vec  # what one task writes
+    tile: Vec  # what is compressed at once
+
+    @property
+    def shards(self) -> Grid:
+        return Grid(self.shape, self.shard)
+
+
+@dataclass(frozen=True)
+class Layer:
+    path: Path
+    image: ImageInfo
+    dtype: str
+    version: str
+    channels: int | None = None  # None for labels, which have no channel axis
+    block: Vec | None = None  # the shard of level 0, in powers of two of 16 or more
+
+    @cached_property
+    def levels(self) -> list[Level]:
+        shape, flat = self.image.shape, self.image.ndim == 2
+        block = self.block or ((1, 4096, 4096) if flat else (128, 512, 512))
+        tile = (1, 512, 512) if flat else (64, 64, 64)
+        spacing = np.array((1.0, *self.image.scale)[-3:]) if self.image.pixel_size else np.ones(3)
+        steps = [np.ones(3, int)]
+        while ((sides := -(-np.array(shape) // steps[-1])) > TOP_SIDE).any():
+            # Halve the fine axes alone until voxels are near cubic.
+            sizes = np.where(sides > 1, spacing * steps[-1], np.inf)
+            steps.append(steps[-1] << (sizes < 1.5 * sizes.min()))
+        levels = []
+        for number, step in enumerate(steps):
+            sides = vec(map(ceil_div, shape, step))
+            shard = np.array(block) * steps[max(number - 1, 0) // LEVELS_PER_PASS * LEVELS_PER_PASS] // step
+            shard = vec(
+                max(min(side, 1 << (length - 1).bit_length()), 1) for side, length in zip(shard, sides, strict=True)
+            )
+            levels.append(Level(vec(step), sides, shard, vec(map(min, tile, shard))))
+        return levels
+
+    @property
+    def passes(self) -> list[range]:
+        """The levels that each pass writes. A task writes one shard of each, all at the same place in their grids."""
+        stops = [*range(1 + LEVELS_PER_PASS, len(self.levels), LEVELS_PER_PASS), len(self.levels)]
+        return [range(start, stop) for start, stop in zip([0, *stops], stops, strict=False)]
+
+    def sample(self, pixels: np.ndarray, level: int) -> np.ndarray:
+        """The pixels of `level` among those of the level before. Labels are sampled, never averaged."""
+        steps = zip(self.levels[level].step, self.levels[level - 1].step, strict=True)
+        return pixels[(slice(None), *(slice(None, None, step // finer) for step, finer in steps))]
+
+    def write_shards(self, levels: range, index: int, read: ReadBox) -> np.ndarray | None:
+        """Write one shard of each level, from `read` of the first. Returns the next level's pixels, if there is one."""
+        below = None
+        for number in levels:
+            level = self.levels[number]
+            box = level.shards.box(index)
+            below = self._write_shard(number, level.shards.position(index), box, read)
+            if below is not None and number + 1 in levels:
+                read = reader_of(below, self.levels[number + 1].shards.box(index))
+        return below
+
+    def _write_shard(self, number: int, position: Vec, box: Box, read: ReadBox) -> np.ndarray | None:
+        level, channels = self.levels[number], self.channels or 1
+        below, ratio = None, (1, 1, 1)
+        if number + 1 < len(self.levels):
+            ratio = vec(a // b for a, b in zip(self.levels[number + 1].step, level.step, strict=True))
+            below = np.empty((channels, *map(ceil_div, box.shape, ratio)), self.dtype)
+        tiles = Grid(level.shard, level.tile)
+        encoded: list[dict[int, bytes]] = [{} for _ in range(channels)]
+        for tile in tiles.overlapping(Box.of(box.shape)):
+            place = tiles.box(tile) & Box.of(box.shape)
+            pixels = read(place.shift(box.start))
+            if below is not None:
+                coarse = self.sample(pixels, number + 1)
+                corner = (start // factor for start, factor in zip(place.start, ratio, strict=True))
+                below[(slice(None), *Box.of(coarse.shape[1:]).shift(corner).slices)] = coarse
+            if place.shape != level.tile:
+                pixels = np.pad(pixels, [(0, 0), *((0, a - b) for a, b in zip(level.tile, place.shape, strict=True))])
+            for channel, plane in enumerate(pixels):
+                if plane.flat[0] or plane.any():  # a tile of the fill value needs no bytes
+                    encoded[channel][tile] = self._encode(np.ascontiguousarray(plane))
+        for channel, blobs in enumerate(encoded):
+            self._store(number, channel, position, tiles, blobs)
+        return below
+
+    def _encode(self, tile: np.ndarray) -> bytes:
+        if self.version == "0.4":
+            return imagecodecs.blosc_encode(tile, level=1, compressor="zstd", shuffle=0, numthreads=1)
+        return imagecodecs.zstd_encode(tile, level=1)
+
+    def _store(self, number: int, channel: int, position: Vec, tiles: Grid, blobs: dict[int, bytes]) -> None:
+        folder = self.path / str(number)
+        if self.version == "0.4":
+            for tile, blob in blobs.items():
+                place = (p * n + t for p, n, t in zip(position, tiles.counts, tiles.position(tile), strict=True))
+                with atomic_path(folder.joinpath(*map(str, self.per_axis(vec(place), channel)))) as partial:
+                    partial.write_bytes(blob)
+        elif blobs:
+            sizes = np.array([len(blob) for blob in blobs.values()], np.uint64)
+            table = np.full((len(tiles), 2), _ABSENT, "<u8")
+            table[list(blobs)] = np.column_stack([np.cumsum(sizes) - sizes, sizes])
+            checksum = google_crc32c.value(table.tobytes()).to_bytes(4, "little")
+            with atomic_path(folder.joinpath("c", *map(str, self.per_axis(position, channel)))) as partial:
+                partial.write_bytes(b"".join([*blobs.values(), table.tobytes(), checksum]))
+
+    def per_axis(self, spatial: Any, channel: Any) -> list[Any]:
+        """A value for each axis of the stored arrays."""
+        return [*([channel] if self.channels else []), *spatial[-self.image.ndim :]]
+
+    def finish(self) -> None:
+        """Once every shard is written, make the folder an image."""
+        for litter in self.path.rglob(f"*{PARTIAL}"):
+            litter.unlink()
+        write_metadata(self)
+
+
+def reader_of(pixels: np.ndarray, held: Box) -> ReadBox:
+    return lambda box: pixels[(slice(None), *box.within(held).slices)]

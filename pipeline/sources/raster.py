@@ -1,0 +1,64 @@
+"""What a reader of one format gives: an array with any axes, and what its file says of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+Allocator = Callable[[tuple[int, ...], np.dtype], np.ndarray]
+# Reads a slice along each axis, where it can into an array from the allocator. The second array, if any, has the shape
+# of the first and is False where the file holds no data.
+Reader = Callable[[tuple[slice, ...], Allocator], tuple[np.ndarray, np.ndarray | None]]
+
+MICROMETRES = {
+    "angstrom": 1e-4,
+    "nanometer": 1e-3,
+    "micrometer": 1.0,
+    "millimeter": 1e3,
+    "centimeter": 1e4,
+    "meter": 1e6,
+}
+_SHORT_UNITS = {"å": "angstrom", "nm": "nanometer", "mm": "millimeter", "cm": "centimeter", "m": "meter"}
+_SHORT_UNITS |= dict.fromkeys(("µm", "μm", "um", "micron", "microns", "\\u00b5m"), "micrometer")
+
+
+def micrometres(unit: str | None) -> float | None:
+    """The length of a unit as files spell it, or None if it is no length."""
+    name = (unit or "").strip().lower()
+    return MICROMETRES.get(_SHORT_UNITS.get(name, name))
+
+
+@dataclass(frozen=True)
+class Raster:
+    name: str  # for messages
+    axes: str  # t, z, y, x; c and s for channels and their samples; q where the file does not say
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    tile: tuple[int, ...]  # the piece that is decoded at once
+    read: Reader
+    rgb: bool | None = None  # None where the format has no way to say
+    alpha: int | None = None  # which channel
+    channel_names: tuple[str, ...] = ()
+    nodata: float | None = None
+    # By spatial axis. A pixel's centre lies at index * scale + translation, in `unit` or else level-0 pixels.
+    downsample: dict[str, float] = field(default_factory=dict)
+    scale: dict[str, float] = field(default_factory=dict)
+    translation: dict[str, float] = field(default_factory=dict)
+    unit: str | None = None  # a key of MICROMETRES
+
+
+def guess_axes(shape: tuple[int, ...]) -> str:
+    """For an array that names no axes: a last axis of three or four is channels, and others before y are unknown."""
+    last = "yxc" if len(shape) > 2 and shape[-1] in (3, 4) else "yx"
+    return last.rjust(len(shape), "q")[-len(shape) :]
+
+
+def array_raster(name: str, array: Any, axes: str, fetch: Callable[[Any], Any] = np.asarray, **facts: Any) -> Raster:
+    """Any array that can be sliced. `fetch` brings a slice of it to the host."""
+
+    def read(selection: tuple[slice, ...], allocate: Allocator) -> tuple[np.ndarray, None]:
+        return fetch(array[selection]), None
+
+    tile = getattr(array, "chunksize", None) or getattr(array, "chunks", None) or (1,) * len(array.shape)
+    return Raster(name, axes, tuple(array.shape), np.dtype(array.dtype), tuple(tile), read, **facts)

@@ -1,0 +1,93 @@
+"""Open Zarr arrays and OME-Zarr images through zarr-python."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zarr
+
+from pipeline.errors import UserError
+from pipeline.sources.raster import MICROMETRES, Allocator, Raster, array_raster, guess_axes
+
+_KINDS = {"channel": "c", "time": "t"}
+
+
+def open_zarr(path: Path, series: int, level: int) -> Raster:
+    try:
+        raster = _open(str(path), zarr.open(path, mode="r"), series, level)
+    except UserError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, IndexError) as error:
+        raise UserError(f"{path} is damaged, or not a Zarr image: {error}") from error
+
+    def read(selection: tuple[slice, ...], allocate: Allocator) -> tuple[np.ndarray, np.ndarray | None]:
+        try:
+            return raster.read(selection, allocate)
+        except Exception as error:  # each codec has errors of its own
+            raise UserError(f"{path}: a chunk cannot be read: {error}") from error
+
+    return dataclasses.replace(raster, read=read)
+
+
+def _open(name: str, node: Any, series: int, level: int) -> Raster:
+    if isinstance(node, zarr.Array):
+        if series or level:
+            raise UserError(f"{name} is a single array, so input.series and input.level must be 0")
+        names = getattr(node.metadata, "dimension_names", None) or node.attrs.get("_ARRAY_DIMENSIONS") or ()
+        axes = "".join(map(_letter, names))
+        return array_raster(name, node, axes if {"y", "x"} <= set(axes) else guess_axes(node.shape))
+    if "multiscales" not in _ome(node) and str(series) in node:  # bioformats2raw puts each series in a group
+        node, series = node[str(series)], 0
+    ome = _ome(node)
+    if "multiscales" not in ome:
+        raise UserError(f"{name} is a Zarr group with no OME-Zarr image {series}: name one of its arrays or images")
+    if series >= len(ome["multiscales"]):
+        raise UserError(f"input.series is {series}, but {name} has {len(ome['multiscales'])} series")
+    image = ome["multiscales"][series]
+    if level >= len(image["datasets"]):
+        raise UserError(f"input.level is {level}, but {name} has {len(image['datasets'])} levels")
+
+    array = node[image["datasets"][level]["path"]]
+    described = [axis if isinstance(axis, dict) else {"name": axis} for axis in image.get("axes", "tczyx")]
+    axes = "".join(_KINDS.get(axis.get("type", ""), _letter(axis["name"])) for axis in described)
+    (base, _), (scale, translation) = (_transform(image, at, len(axes)) for at in (0, level))
+    spatial = {axis: a for a, axis in enumerate(axes) if axis in "zyx"}
+    unit = described[spatial["x"]].get("unit")
+    unit = unit if unit in MICROMETRES else None
+    ratio = {
+        axis: MICROMETRES.get(described[a].get("unit", ""), 0) / MICROMETRES[unit] if unit else 1
+        for axis, a in spatial.items()
+    }
+    channels = ome.get("omero", {}).get("channels", [])
+    colours = [str(channel.get("color", "")).upper() for channel in channels]
+    return array_raster(
+        name,
+        array,
+        axes,
+        rgb=colours == ["FF0000", "00FF00", "0000FF"] if colours else None,
+        channel_names=tuple(str(channel.get("label", "")) for channel in channels),
+        downsample={axis: float(scale[a] / base[a]) for axis, a in spatial.items()},
+        scale={axis: float(scale[a] * ratio[axis]) for axis, a in spatial.items() if ratio[axis]},
+        translation={axis: float(translation[a] * ratio[axis]) for axis, a in spatial.items()},
+        unit=unit,
+    )
+
+
+def _ome(group: Any) -> Any:
+    return group.attrs.get("ome", group.attrs)
+
+
+def _letter(name: str | None) -> str:
+    name = str(name).lower()
+    return name if name in tuple("tzcyx") else {"band": "c", **_KINDS}.get(name, "q")
+
+
+def _transform(image: dict[str, Any], level: int, ndim: int) -> tuple[np.ndarray, np.ndarray]:
+    """The scale and translation of a level: its own steps, then those of the whole image."""
+    scale, translation = np.ones(ndim), np.zeros(ndim)
+    for owner in (image["datasets"][level], image):
+        for step in owner.get("coordinateTransformations") or ():
+            scale = scale * step.get("scale", 1)
+            translation = translation * step.get("scale", 1) + step.get("translation", 0)
+    return scale, translation

@@ -1,0 +1,77 @@
+"""What every task is given, and what runs the tasks of a stage."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from pipeline.backends.device import DeviceChoice
+from pipeline.cluster.executor import Executor
+from pipeline.plan import Plan
+from pipeline.progress import Progress
+from pipeline.results.scratch import Scratch
+from pipeline.sources.image import Image
+
+
+class Source(Protocol):
+    def open(self) -> Image: ...
+
+
+@dataclass(frozen=True)
+class Job:
+    source: Source
+    plan: Plan
+    device: DeviceChoice
+    scratch: Scratch
+    folder: Path
+
+
+@dataclass
+class Run:
+    """The client's side of a job."""
+
+    job: Job
+    executor: Executor
+    seconds: dict[str, float] = field(default_factory=dict)
+
+    @contextmanager
+    def timed(self, stage: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.seconds[stage] = self.seconds.get(stage, 0) + time.perf_counter() - started
+
+    def each(
+        self,
+        stage: str,
+        task: Callable[[Job, Any], Any],
+        items: Sequence[Any],
+        pixels: Callable[[Any], int] | None = None,
+    ) -> Iterator[tuple[Any, Any]]:
+        """Run a task for each item, and give the items with their results as they finish.
+
+        `pixels` weighs an item for the progress bar, which otherwise counts tasks.
+        """
+        weigh = pixels or (lambda _: 1)
+        with self.timed(stage), Progress(stage, sum(map(weigh, items)), "px" if pixels else "task") as progress:
+            for item, result in self.executor.map(stage, task, self.job, items):
+                progress.advance(weigh(item))
+                yield item, result
+
+    def complete(
+        self,
+        stage: str,
+        task: Callable[[Job, int], None],
+        count: int,
+        pixels: Callable[[int], int] | None = None,
+        key: str | None = None,
+    ) -> int:
+        """Run the tasks 0 to `count` that have no file under `key`, by default the stage's name, in scratch.
+
+        Returns how many had one.
+        """
+        unfinished = self.job.scratch.unfinished(key or stage, count)
+        for _ in self.each(stage, task, unfinished, pixels):
+            pass
+        return count - len(unfinished)
