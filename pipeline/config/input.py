@@ -1,10 +1,12 @@
 """The sections that say which pixels to read."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Final, Literal, Self
 
-from pydantic import AfterValidator, Field, field_validator
+from pydantic import AfterValidator, Discriminator, Field, Tag, field_validator, model_validator
 
-from pipeline.config.base import Index, InputPath, Positive, Section
+from pipeline.config.base import Index, InputPath, Number, Positive, Section
+
+TISSUE: Final = "tissue"
 
 
 def _start_before_stop(span: tuple[int, int]) -> tuple[int, int]:
@@ -45,4 +47,35 @@ class Selection(Section):
 
 
 class InputConfig(Selection):
-    path: InputPath
+    path: InputPath | Annotated[tuple[InputPath, ...], Field(min_length=1)]  # a batch is expanded before it is opened
+
+
+class Threshold(Section):
+    """Keeps the pixels whose value in one of the file's channels is strictly between the bounds."""
+
+    channel: Index | str = 0
+    above: Number | None = None
+    below: Number | None = None
+
+    @model_validator(mode="after")
+    def _keeps_something(self) -> Self:
+        if self.above is None and self.below is None:
+            raise ValueError("should have above or below")
+        if self.above is not None and self.below is not None and self.above >= self.below:
+            raise ValueError("should have above less than below")
+        return self
+
+
+def _kind_of_mask(value: object) -> str:
+    return "threshold" if isinstance(value, dict | Threshold) else TISSUE if value == TISSUE else "file"
+
+
+MaskSetting = (
+    Annotated[
+        Annotated[Literal["tissue"], Tag(TISSUE)]
+        | Annotated[Threshold, Tag("threshold")]
+        | Annotated[InputPath, Tag("file")],
+        Discriminator(_kind_of_mask),
+    ]
+    | None
+)

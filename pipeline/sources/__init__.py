@@ -37,7 +37,7 @@ def open_raster(path: Path, series: int = 0, level: int = 0) -> Raster:
 
 
 def open_image(config: InputConfig) -> Image:
-    return Image(open_raster(locate(config.path), config.series, config.level), config)
+    return Image(open_raster(locate(str(config.path)), config.series, config.level), config)
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class FileSource:
 
     @classmethod
     def of(cls, config: Config) -> "FileSource":
-        path = locate(config.input.path)
+        path = locate(str(config.input.path))
         files = sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
         states = [file.stat() for file in files]
         sizes, times = sum(state.st_size for state in states), sum(state.st_mtime_ns for state in states)

@@ -31,6 +31,10 @@ class ImageInfo:
     scale: tuple[float, ...]  # in a viewer, a pixel's centre lies at index * scale + translation
     translation: tuple[float, ...]
     unit: str | None
+    channel_names: tuple[str, ...] | None = None  # of the selected channels
+    crs: str | None = None  # EPSG:code or WKT
+    # Map x = a * column + b * row + c and y = d * column + e * row + f, from the corners of the crop's pixels.
+    transform: tuple[float, ...] | None = None
 
     @property
     def ndim(self) -> int:
@@ -75,6 +79,9 @@ class Image:
                 t + s * at for t, s, at in zip(translation, scale, self.crop.start[-len(axes) :], strict=True)
             ),
             unit=unit if measured else None,
+            channel_names=_names(raster, self._channels),
+            crs=raster.crs,
+            transform=raster.transform and _cropped(raster.transform, self.crop),
         )
 
     def open(self) -> "Image":
@@ -144,6 +151,16 @@ def _choose_channels(raster: Raster, selection: Selection, stored: int, alpha: i
             named = f", named {', '.join(names)}" if names else ""
             raise UserError(f"input.channels holds {channel!r}, but {raster.name} has {stored} channels{named}")
     return list(map(int, chosen))
+
+
+def _names(raster: Raster, channels: list[int]) -> tuple[str, ...] | None:
+    names = raster.channel_names
+    return tuple(names[channel] for channel in channels) if any(names) and max(channels) < len(names) else None
+
+
+def _cropped(transform: tuple[float, ...], crop: Box) -> tuple[float, ...]:
+    (a, b, c, d, e, f), (_, row, column) = transform, crop.start
+    return a, b, a * column + b * row + c, d, e, d * column + e * row + f
 
 
 def _working_dtype(raster: Raster) -> np.dtype:

@@ -46,6 +46,8 @@ class Raster:
     scale: dict[str, float] = field(default_factory=dict)
     translation: dict[str, float] = field(default_factory=dict)
     unit: str | None = None  # a key of MICROMETRES
+    crs: str | None = None
+    transform: tuple[float, ...] | None = None  # as in ImageInfo, for the whole of this level
 
 
 def guess_axes(shape: tuple[int, ...]) -> str:
