@@ -1,0 +1,1 @@
+"""Benchmarks: `python -m benchmarks SLIDE`. docs/performance.md has the method and the figures."""

@@ -1,9 +1,15 @@
 """What all sections of the config share."""
 
+import glob
+import os
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+
+from pipeline.errors import UserError
 
 SAMPLE_PREFIX = "sample:"
 
@@ -26,7 +32,38 @@ def absolute(path: str, folder: Path | None = None) -> str:
     """A path made absolute against `folder`, or the working directory. A sample's name or a URL stays as it is."""
     if path.startswith(SAMPLE_PREFIX) or "://" in path:
         return path
-    return str(((folder or Path()) / Path(path).expanduser()).resolve())
+    return os.path.abspath((folder or Path()) / Path(path).expanduser())
+
+
+def stem(path: str) -> str:
+    """An input's name without its folder and its extension, which may be a double one such as `.ome.tif`."""
+    name = Path(path.removeprefix(SAMPLE_PREFIX)).name
+    return re.sub(r"(?<=.)(\.ome)?\.[^.]+$", "", name, flags=re.IGNORECASE)
+
+
+def is_pattern(path: str) -> bool:
+    """A file that exists is itself, even with brackets in its name."""
+    return "://" not in path and glob.escape(path) != path and not Path(path).exists()
+
+
+def expand(paths: str | Sequence[str]) -> list[str]:
+    """The inputs that a path, a glob or a list of them names, sorted. Two with one stem are refused."""
+    found: set[str] = set()
+    for path in [paths] if isinstance(paths, str) else paths:
+        # Only the part below the folders that exist is a pattern.
+        root = next((folder for folder in Path(path).parents if folder.exists()), Path())
+        matches = [path]
+        if is_pattern(path):
+            pattern = str(Path(path).relative_to(root))
+            matches = [str(root / match) for match in glob.glob(pattern, root_dir=root, recursive=True)]
+        if not matches:
+            raise UserError(f"input.path {path} matches no file")
+        found.update(matches)
+    by_stem: dict[str, str] = {}
+    for path in sorted(found):
+        if (twin := by_stem.setdefault(stem(path).casefold(), path)) != path:
+            raise UserError(f"{twin} and {path} have the same stem, so they would share a result folder")
+    return sorted(found)
 
 
 def _from_config_folder(path: str, info: ValidationInfo) -> str:

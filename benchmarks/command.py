@@ -1,0 +1,63 @@
+"""The whole command on a GPU, from file to finished result."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+import pipeline
+from benchmarks.common import Row, Timed, crop_of, run_command, side_for, write_mosaic
+
+
+def _fresh_run(image: Path, output: Path, *settings: str, watch_memory: bool = False) -> Timed:
+    """Earlier writes are flushed first, so that no run pays for the one before it."""
+    shutil.rmtree(output, ignore_errors=True)
+    os.sync()
+    return run_command(image, output, "compute.device=cuda", *settings, watch_memory=watch_memory)
+
+
+def _check(image: Path, result: pipeline.Result, folder: Path) -> None:
+    """The table covers every pixel once, and round a corner of four chunks the regions are those of the CPU."""
+    table = result.table.to_table(columns=["size"])
+    if len(table) != result.summary["regions"] or table["size"].to_numpy().sum() != result.regions.size:
+        raise AssertionError("the table does not add up to the image")
+    run_command(image, folder / "cpu", "compute.device=cpu", "input.roi={y: [3584, 4608], x: [3584, 4608]}")
+    ours, theirs = result.regions[3840:4352, 3840:4352], pipeline.Result(folder / "cpu").regions[256:768, 256:768]
+    if not all(np.array_equal(np.diff(ours, axis=axis) == 0, np.diff(theirs, axis=axis) == 0) for axis in (0, 1)):
+        raise AssertionError("the GPU's regions differ from the CPU's")
+
+
+def rows(slide: Path) -> Iterator[Row]:
+    crop = crop_of(slide)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        image, output = folder / "mosaic.tif", folder / "out"
+        _fresh_run(slide, output)  # fills the kernel caches
+        timed = _fresh_run(slide, output)
+        yield Row("whole command, the slide itself", f"{timed.wall:.1f} s")
+
+        side = side_for(4e9)
+        write_mosaic(image, crop, side)
+        runs = sorted((_fresh_run(image, output) for _ in range(3)), key=lambda run: run.wall)
+        _check(image, pipeline.Result(output), folder)
+        middle = runs[1]
+        rate, spread = side**2 / middle.wall / 1e6, f"{runs[0].wall:.1f} to {runs[-1].wall:.1f}"
+        yield Row(
+            "whole command, 4 gigapixels", f"{rate:.0f} Mpx/s: {middle.wall:.1f} s ({spread})", "200 Mpx/s", rate >= 200
+        )
+        stages = {stage: seconds for stage, seconds in middle.summary["seconds"].items() if stage != "total"}
+        stages["imports and exit"] = middle.wall - sum(stages.values())
+        breakdown = ", ".join(f"{stage} {seconds:.2f}" for stage, seconds in stages.items())
+        yield Row("its seconds", f"{breakdown}; CPU {middle.cpu:.0f}")
+
+        small, large = (
+            _fresh_run(write_mosaic(image, crop, side_for(pixels)), output, "compute.chunk=4096", watch_memory=True)
+            for pixels in (1e9, 1e10)
+        )
+        time, memory = large.wall / small.wall, large.peak_bytes / small.peak_bytes
+        result = f"{time:.1f} times the time ({small.wall:.1f} s, {large.wall:.1f} s), "
+        result += f"{memory:.2f} times the memory ({small.peak_bytes / 1e9:.1f} GB, {large.peak_bytes / 1e9:.1f} GB)"
+        yield Row("10 against 1 gigapixel", result, "11 and 1.3 times", time <= 11 and memory <= 1.3)
