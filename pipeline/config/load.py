@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML, YAMLError
 
 from pipeline.config.base import absolute
+from pipeline.config.input import TISSUE
 from pipeline.config.schema import Config
 from pipeline.errors import UserError
 
@@ -18,7 +19,7 @@ Model = TypeVar("Model", bound=BaseModel)
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
 
 # The keys that name files to read. In a config they are relative to its folder; as overrides, to the working directory.
-INPUT_PATH_KEYS = {"input.path"}
+INPUT_PATH_KEYS = {"input.path", "mask"}
 
 
 def load_config(config: ConfigLike, overrides: Iterable[tuple[str, Any]] = ()) -> Config:
@@ -78,7 +79,8 @@ def _from_working_directory(key: str, value: Any) -> Any:
         return {name: _from_working_directory(f"{key}.{name}", item) for name, item in value.items()}
     if isinstance(value, list):
         return [_from_working_directory(key, item) for item in value]
-    return absolute(value) if key in INPUT_PATH_KEYS and isinstance(value, str) and value else value
+    is_path = key in INPUT_PATH_KEYS and isinstance(value, str) and value and (key, value) != ("mask", TISSUE)
+    return absolute(value) if is_path else value
 
 
 def _keys(annotation: Any, prefix: str = "") -> Iterator[str]:

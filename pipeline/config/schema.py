@@ -6,7 +6,7 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from pipeline.config.base import Auto, Index, Number, OutputPath, Positive, Section
 from pipeline.config.compute import ClusterConfig, ComputeConfig
-from pipeline.config.input import InputConfig
+from pipeline.config.input import InputConfig, MaskSetting
 from pipeline.limits import MAX_MIN_SIZE, MAX_RADIUS
 
 
@@ -30,6 +30,7 @@ class MeanShiftConfig(Section):
     range_radius: Positive = 6.5
     link_radius: Auto | Positive = "auto"
     min_size: Annotated[Index, Field(le=MAX_MIN_SIZE)] = 50
+    per_plane: bool = False
 
 
 class OutputConfig(Section):
@@ -46,6 +47,7 @@ class OutputConfig(Section):
 class Config(Section):
     input: InputConfig
     features: FeaturesConfig = FeaturesConfig()
+    mask: MaskSetting = None
     meanshift: MeanShiftConfig | None = None
     output: OutputConfig
     compute: ComputeConfig = ComputeConfig()

@@ -72,12 +72,19 @@ def choose_scaling(image: Image, config: FeaturesConfig) -> Scaling:
     return Scaling(space, tuple((low, high) for low, high in np.broadcast_to(ranges, (info.channels, 2)).tolist()))
 
 
+def radii_along(image: ImageInfo, radius: float) -> tuple[float, ...]:
+    """A radius in pixels along x, as pixels along each axis."""
+    sizes = image.pixel_size or (1.0,) * image.ndim
+    return tuple(radius * (sizes[-1] / size) for size in sizes)
+
+
 def make_recipe(image: ImageInfo, scaling: Scaling, config: MeanShiftConfig) -> Recipe:
-    radii = per_axis("meanshift.spatial_radius", config.spatial_radius, image.axes)
-    if image.pixel_size and not isinstance(config.spatial_radius, tuple):
-        radii = tuple(
-            radius * (image.pixel_size[-1] / size) for radius, size in zip(radii, image.pixel_size, strict=True)
-        )
+    radius, axes = config.spatial_radius, "yx" if config.per_plane else image.axes
+    if isinstance(radius, tuple):
+        radius = radius[-len(axes) :] if len(radius) == image.ndim else radius
+        radii = per_axis("meanshift.spatial_radius", radius, axes)
+    else:
+        radii = radii_along(image, radius)[-len(axes) :]
     if max(radii) > MAX_RADIUS:
         raise UserError(
             f"meanshift.spatial_radius comes to {max(radii):.6g} pixels along one axis, past the limit of {MAX_RADIUS}"
