@@ -38,9 +38,7 @@ def main() -> int:
 
     device, cores = get_backend("auto").device, allowed_cores()
     gpu = device.name if device.kind == "cuda" else "no CUDA GPU"
-    print(
-        f"{gpu}; {cores} cores of {_processor()}; {allowed_memory() / 2**30:.0f} GiB; Python {platform.python_version()}\n"
-    )
+    print(f"{gpu}; {cores} cores of {_processor()}; {allowed_memory() / 2**30:.0f} GiB\n")
     print("| measure | result | target | reached |\n| --- | --- | --- | --- |")
     missed = False
     for name in options.only:

@@ -12,7 +12,7 @@ import pipeline
 ROOT = Path(__file__).parents[1]
 
 
-def config_for(path, output, **sections):
+def config_for(path, output, /, **sections):
     """A mean-shift config for the CPU with no dashboard. The keys of each given section are added to its own."""
     config = {
         "input": {"path": str(path)},

@@ -1,14 +1,21 @@
 """The region rule on the CPU: link the close edges, then go through the others in order."""
 
+from typing import Any
+
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 from pipeline.algorithms.features import MASKED
 from pipeline.algorithms.meanshift import MeanShift
 from pipeline.backends.base import Field
-from pipeline.compiled import find, inline, jit, union
+from pipeline.compiled import inline, jit, union
 from pipeline.geometry import Box
 
 _NO_EDGE = 2**63 - 1
+_AHEAD = 12  # edges
 
 
 def link_field(filtered: np.ndarray, field: Field, meanshift: MeanShift) -> np.ndarray | None:
@@ -149,6 +156,32 @@ def _list_edges(
     return edges[:count]
 
 
+@intrinsic
+def _prefetch(context: Any, array: Any, index: Any) -> Any:
+    """Ask the cache for an element, without waiting for it."""
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> None:
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        word = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [data.type, word, word, word])
+        prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(prefetch, [builder.gep(data, [arguments[1]]), word(1), word(3), word(1)])
+
+    return types.void(array, types.int64), generate
+
+
+@inline
+def _small_root(nodes: np.ndarray, region: int) -> int:
+    """The root of a small region, or 0 for a large one. Shortens the way for the next time."""
+    root = region
+    while nodes[root] > 0:
+        root = nodes[root]
+    root = root if nodes[root] else 0
+    if root != region:
+        nodes[region] = root
+    return root
+
+
 @jit
 def _absorb(
     edges: np.ndarray,
@@ -159,23 +192,34 @@ def _absorb(
     min_size: int,
     links: np.ndarray,
 ) -> np.ndarray:
-    """Link each edge that leaves a region which is still small. Returns those that left a small region on the rim."""
-    ends = np.empty((len(edges), 2), np.int32)  # looked up apart, so that their cache misses overlap
+    """Link each edge that leaves a region which is still small. Returns those that left a small region on the rim.
+
+    Sorted edges jump all over the field, so cache misses bind: each region has one word, and it is fetched ahead.
+    """
+    # A node holds its parent; or -(2 * size + on the rim) if it is a small root; or 0 if its region is large.
+    nodes = np.zeros(len(sizes), np.int32)
+    for region in range(1, len(sizes)):
+        nodes[region] = -(2 * sizes[region] + on_rim[region]) if sizes[region] < min_size else 0
+    ends = np.zeros((len(edges) + 2 * _AHEAD, 2), np.int32)
     for e in range(len(edges)):
         pixel = edges[e] // len(strides)
         ends[e, 0], ends[e, 1] = regions[pixel], regions[pixel + strides[edges[e] % len(strides)]]
-    parent = np.arange(len(sizes), dtype=np.int32)
-    doubtful = []
+    doubtful, count = np.empty(len(edges), np.uint32), 0
     for e in range(len(edges)):
-        a, b = find(parent, ends[e, 0]), find(parent, ends[e, 1])
-        if sizes[a] < sizes[b]:
-            a, b = b, a
-        if a == b or sizes[b] >= min_size:
+        for side in range(2):
+            _prefetch(nodes, ends[e + 2 * _AHEAD, side])
+            _prefetch(nodes, max(nodes[ends[e + _AHEAD, side]], 0))
+        a, b = _small_root(nodes, ends[e, 0]), _small_root(nodes, ends[e, 1])
+        if a == b:
             continue
         links[edges[e]] = 1
-        if on_rim[b] or (on_rim[a] and sizes[a] < min_size):
-            doubtful.append(np.int64(edges[e]))
-        parent[b] = a
-        sizes[a] += sizes[b]
-        on_rim[a] |= on_rim[b]
-    return np.array(doubtful, np.int64)
+        rim = (nodes[a] | nodes[b]) & 1
+        doubtful[count] = edges[e]
+        count += rim
+        size = (-nodes[a] >> 1) + (-nodes[b] >> 1)
+        if a == 0 or b == 0 or size >= min_size:
+            nodes[a] = nodes[b] = 0
+        else:
+            a, b = (a, b) if nodes[a] <= nodes[b] else (b, a)
+            nodes[a], nodes[b] = -(2 * size + rim), a
+    return doubtful[:count]
