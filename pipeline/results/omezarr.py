@@ -21,7 +21,7 @@ from pipeline.sources.image import ImageInfo
 
 TOP_SIDE = 512  # a pyramid ends with this many pixels or fewer along each axis
 LEVELS_PER_PASS = 3  # below the level that a task starts from, it writes this many
-_ABSENT = 2**64 - 1
+ABSENT = 2**64 - 1  # in a shard's index, a tile that has no bytes
 
 ReadBox = Callable[[Box], np.ndarray]  # gives (channel, z, y, x)
 
@@ -128,7 +128,7 @@ class Layer:
                     partial.write_bytes(blob)
         elif blobs:
             sizes = np.array([len(blob) for blob in blobs.values()], np.uint64)
-            table = np.full((len(tiles), 2), _ABSENT, "<u8")
+            table = np.full((len(tiles), 2), ABSENT, "<u8")
             table[list(blobs)] = np.column_stack([np.cumsum(sizes) - sizes, sizes])
             checksum = google_crc32c.value(table.tobytes()).to_bytes(4, "little")
             with atomic_path(folder.joinpath("c", *map(str, self.per_axis(position, channel)))) as partial:

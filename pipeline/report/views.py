@@ -1,0 +1,99 @@
+"""Which parts of a result the report shows, and their pixels and labels. The cost does not grow with the image."""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.config.input import InputConfig
+from pipeline.errors import UserError
+from pipeline.geometry import Box, Grid, Vec, ceil_div, vec
+from pipeline.pictures import SHOWN, borders
+from pipeline.results.omezarr_reader import Labels
+from pipeline.sources import open_image
+from pipeline.sources.image import Image
+
+_MOST_VALUES = 3 * 2**24  # that the overview may decode
+_CROPS = 3
+
+
+@dataclass
+class View:
+    box: Box  # one plane, in pixels of the result
+    labels: dict[str, np.ndarray]  # by layer, as (y, x)
+    values: np.ndarray | None  # (y, x, channel), on the grid of the labels
+
+    @property
+    def any_labels(self) -> np.ndarray:
+        """The finest division that there is. Every layer is 0 where masked."""
+        return next(iter(self.labels.values()))
+
+
+def overview(layers: dict[str, Path], image: Image, config: InputConfig, each: Callable[..., Any]) -> View:
+    """The coarsest level of the labels. Of a stack, the plane with the most borders among those around the middle."""
+    tops = {name: Labels(path, -1) for name, path in layers.items()}
+    top, whole = next(iter(tops.values())), Box.of(image.info.shape)
+    first = (top.shape[0] - 1) // 2 // top.tile[0] * top.tile[0]
+    slab = top.read(Box((first, 0, 0), (min(first + top.tile[0], top.shape[0]), *top.shape[1:])), each)
+    z = first + int(np.count_nonzero(borders(slab[:, ::2, ::2]), axis=(1, 2)).argmax())
+    plane = Box.of(top.shape).layer(0, z)
+    labels = {name: slab[z - first] if layer is top else layer.read(plane, each)[0] for name, layer in tops.items()}
+    box = whole.layer(0, z * top.step[0])
+    return View(box, labels, _thumbnail(image, config, box, top.step, each))
+
+
+def _thumbnail(image: Image, config: InputConfig, box: Box, step: Vec, each: Callable[..., Any]) -> np.ndarray | None:
+    """Every `step`th pixel of a plane, from the first level of the input's pyramid that is small enough to read."""
+    level, ends = image, zip(box.start, box.stop, step, image.info.origin, strict=True)
+    places = [np.arange(start, stop, stride) + origin for start, stop, stride, origin in ends]
+    for number in itertools.count(config.level + 1):
+        z, y, x = (at * new // old for at, new, old in zip(places, level.whole.shape, image.whole.shape, strict=True))
+        span = Box(vec((z[0], y[0], x[0])), vec((z[0] + 1, y[-1] + 1, x[-1] + 1)))
+        decoded = math.prod(map(min, span.grow(vec(side // 2 for side in level.tile)).shape, level.whole.shape))
+        if decoded * image.info.channels <= _MOST_VALUES:
+            break
+        try:
+            level = open_image(config.model_copy(update={"level": number, "roi": None}))
+        except UserError:
+            return None
+    rows = level.tile[1] * ceil_div(256, level.tile[1])
+
+    def strip(top: int) -> np.ndarray:
+        part = span & Box((span.start[0], top, 0), (span.stop[0], top + rows, span.stop[2]))
+        values = level.read_uncropped(part).values[0]
+        return values[y[(y >= top) & (y < top + rows)] - part.start[1]][:, x - x[0], :SHOWN]
+
+    return np.concatenate(list(each(strip, sorted(set((y // rows * rows).tolist())))))
+
+
+def crop_boxes(whole: View, side: int) -> list[Box]:
+    """Squares where the overview shows the most borders, well apart. None of them is all masked."""
+    labels, (z, *_), (_, height, width) = whole.any_labels, whole.box.start, whole.box.shape
+    sides = (max(ceil_div(side * coarse, fine), 4) for coarse, fine in zip(labels.shape, (height, width), strict=True))
+    cells = Grid(vec(labels.shape), vec(sides))
+    scores = (borders(labels) + 0.01) * (labels != 0)
+    for axis in (0, 1):
+        scores = np.add.reduceat(scores, np.arange(0, labels.shape[axis], cells.cell[axis + 1]), axis)
+    boxes: list[Box] = []
+    while len(boxes) < _CROPS and scores.max() > 0:
+        row, column = np.unravel_index(scores.argmax(), scores.shape)
+        cell = cells.box(int(scores.argmax()))
+        top, left = (
+            max(min((cell.start[a] + cell.stop[a]) * length // (2 * cells.shape[a]) - side // 2, length - side), 0)
+            for a, length in ((1, height), (2, width))
+        )
+        box = Box.of((side, side)).shift((z, top, left)) & whole.box
+        if all((box & other).size < box.size / 2 for other in boxes):
+            boxes.append(box)
+        reach = max(scores.shape) // 6
+        scores[max(row - reach, 0) : row + reach + 1, max(column - reach, 0) : column + reach + 1] = 0
+    return boxes
+
+
+def crop(layers: dict[str, Path], image: Image, box: Box) -> View:
+    labels = {name: Labels(path).read(box)[0] for name, path in layers.items()}
+    return View(box, labels, image.read(box).values[0, ..., :SHOWN])

@@ -1,0 +1,35 @@
+"""The name, colour and area of each cluster and class: the same in the report and in every export."""
+
+import colorsys
+from dataclasses import dataclass
+from typing import Any
+
+# Okabe and Ito's colours, which stay apart for colour-blind readers.
+_FIRST_COLOURS = ("e69f00", "56b4e9", "009e73", "f0e442", "0072b2", "d55e00", "cc79a7")
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+@dataclass(frozen=True)
+class Category:
+    name: str
+    colour: tuple[int, ...]  # red, green and blue, to 255
+    area: int  # pixels
+
+
+def legend(summary: dict[str, Any], layer: str) -> dict[int, Category]:
+    """The categories of a layer, by their value in it. The layer `regions` has none."""
+    if layer == "clusters" and "kmeans" in summary:
+        rows = [(k, f"cluster {k}", area) for k, area in enumerate(summary["kmeans"]["areas"], 1)]
+    elif layer == "classes" and "svm" in summary:
+        svm = summary["svm"]
+        names = map(str, svm["classes"])
+        rows = [(value, name, svm["areas"][name]) for value, name in zip(svm["class_values"], names, strict=True)]
+    else:
+        rows = []
+    return {value: Category(name, _colour(number), area) for number, (value, name, area) in enumerate(rows)}
+
+
+def _colour(number: int) -> tuple[int, ...]:
+    if number < len(_FIRST_COLOURS):
+        return tuple(bytes.fromhex(_FIRST_COLOURS[number]))
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(number * _GOLDEN % 1, 0.7, 0.55 + number % 3 / 5))

@@ -1,0 +1,77 @@
+"""Read back the label layers that `omezarr` writes. Importing zarr-python would take longer than the whole report."""
+
+import json
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import imagecodecs
+import numpy as np
+
+from pipeline.errors import UserError
+from pipeline.geometry import Box, Grid, vec
+from pipeline.results.omezarr import ABSENT
+
+
+class Labels:
+    """One level of a layer; -1 is the coarsest. Its pixel i is pixel i * step of level 0."""
+
+    def __init__(self, path: Path, level: int = 0) -> None:
+        self.path = path
+        self._sharded = (path / "zarr.json").exists()
+        group = _json(path / "zarr.json")["attributes"]["ome"] if self._sharded else _json(path / ".zattrs")
+        datasets = group["multiscales"][0]["datasets"]
+        scales = [np.array(dataset["coordinateTransformations"][0]["scale"]) for dataset in datasets]
+        self.levels, self.step = len(datasets), vec(np.rint(scales[level] / scales[0]))
+        self._folder = path / datasets[level]["path"]
+        array = _json(self._folder / ("zarr.json" if self._sharded else ".zarray"))
+        self._ndim, self.shape = len(array["shape"]), vec(array["shape"])
+        if self._sharded:
+            self.dtype, self.tile = (
+                np.dtype(array["data_type"]),
+                vec(array["codecs"][0]["configuration"]["chunk_shape"]),
+            )
+            shard = vec(array["chunk_grid"]["configuration"]["chunk_shape"])
+            self._in_shard = Grid(shard, self.tile)
+        else:
+            self.dtype, self.tile = np.dtype(array["dtype"]), vec(array["chunks"])
+        self.tiles = Grid(self.shape, self.tile)
+
+    def read(self, box: Box, each: Callable[..., Any] = map) -> np.ndarray:
+        """The labels of a box, as (z, y, x). `each` may be a thread pool's map."""
+        out = np.zeros(box.shape, self.dtype)
+        list(each(partial(self._paste, box, out), self.tiles.overlapping(box)))
+        return out
+
+    def _paste(self, box: Box, out: np.ndarray, index: int) -> None:
+        try:
+            data = self._decode(index)
+        except FileNotFoundError:  # tiles of zeros are not stored
+            return
+        except (OSError, RuntimeError, ValueError) as error:
+            raise UserError(f"{self._folder} is damaged: {error}") from error
+        if data:
+            place = self.tiles.box(index)
+            tile = np.frombuffer(data, self.dtype).reshape(self.tile)
+            out[(place & box).within(box).slices] = tile[(place & box).within(place).slices]
+
+    def _decode(self, index: int) -> bytes | None:
+        position = self.tiles.position(index)
+        if not self._sharded:
+            return imagecodecs.blosc_decode(self._folder.joinpath(*map(str, position[-self._ndim :])).read_bytes())
+        shard, within = np.divmod(position, self._in_shard.counts)
+        with self._folder.joinpath("c", *map(str, shard[-self._ndim :])).open("rb") as file:
+            file.seek(16 * (int(within @ self._in_shard.strides) - len(self._in_shard)) - 4, 2)
+            offset, size = np.frombuffer(file.read(16), "<u8").tolist()
+            if offset == ABSENT:
+                return None
+            file.seek(offset)
+            return imagecodecs.zstd_decode(file.read(size))
+
+
+def _json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} is missing or damaged: {error}") from error
