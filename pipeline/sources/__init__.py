@@ -1,59 +1,58 @@
 """Sources: files and arrays, read by window and never whole."""
 
+import dataclasses
+import logging
 import threading
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
 from pipeline.config import Config
-from pipeline.config.base import SAMPLE_PREFIX
-from pipeline.config.input import InputConfig
-from pipeline.errors import UserError
+from pipeline.config.input import TISSUE, InputConfig
+from pipeline.sources.colours import with_palette
+from pipeline.sources.decoded import decoded_once
+from pipeline.sources.fingerprints import fingerprint
+from pipeline.sources.formats import is_shapes, locate, open_raster
 from pipeline.sources.image import Image
-from pipeline.sources.raster import Raster
+from pipeline.sources.masks import Mask, MaskedImage
+from pipeline.sources.tissue import find_glass
+
+__all__ = ["FileSource", "fingerprint", "is_shapes", "locate", "open_image"]
+
+log = logging.getLogger(__name__)
 
 _OPENING = threading.Lock()
 
 
-def locate(path: str) -> Path:
-    """The file or folder behind an input path. A sample is made on first use."""
-    if path.startswith(SAMPLE_PREFIX):
-        from pipeline.sources.samples import sample_path
-
-        return sample_path(path.removeprefix(SAMPLE_PREFIX))
-    if not Path(path).exists():
-        raise UserError(f"{path} does not exist")
-    return Path(path)
-
-
-def open_raster(path: Path, series: int = 0, level: int = 0) -> Raster:
-    if path.is_dir():
-        from pipeline.sources.zarr import open_zarr
-
-        return open_zarr(path, series, level)
-    from pipeline.sources.tiff import open_tiff
-
-    return open_tiff(path, series, level)
-
-
 def open_image(config: InputConfig) -> Image:
-    return Image(open_raster(locate(str(config.path)), config.series, config.level), config)
+    """The input with no `mask`."""
+    image = _open(config, None, None)
+    if image.guessed_z:
+        name, depth = image.raster.name, image.whole.shape[0]
+        log.info("%s does not name its axis of length %d; taking it as z (input.axes can say otherwise)", name, depth)
+    return image
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class FileSource:
-    """An image as it travels to workers: by name. Each process opens it once."""
+    """An image and its mask as they travel to workers: by name. Each process opens them once."""
 
     config: str  # the input section, as JSON
-    fingerprint: str  # changes when the file does
+    fingerprint: str  # changes when a file of the input or the mask does
+    mask: Mask | None = None
+    decoded: Path | None = None
 
     @classmethod
     def of(cls, config: Config) -> "FileSource":
-        path = locate(str(config.input.path))
-        files = sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
-        states = [file.stat() for file in files]
-        sizes, times = sum(state.st_size for state in states), sum(state.st_mtime_ns for state in states)
-        return cls(config.input.model_dump_json(), f"{len(files)}:{sizes}:{times}")
+        image = open_image(config.input)
+        files, setting = image.raster.files, config.mask
+        mask = find_glass(image) if setting == TISSUE else setting
+        if isinstance(mask, str):
+            files += (mask,) if is_shapes(mask) else open_raster(mask).files
+        return cls(config.input.model_dump_json(), fingerprint(*files, skip=config.output.path), mask)
+
+    def sharing(self, scratch: Path) -> "FileSource":
+        """This source with a folder that all workers see, so that what has no windows is decoded once for them all."""
+        return dataclasses.replace(self, decoded=scratch / "decoded")
 
     def open(self) -> Image:
         with _OPENING:
@@ -62,4 +61,10 @@ class FileSource:
 
 @lru_cache(maxsize=4)
 def _open_cached(source: FileSource) -> Image:
-    return open_image(InputConfig.model_validate_json(source.config))
+    return _open(InputConfig.model_validate_json(source.config), source.mask, source.decoded)
+
+
+def _open(config: InputConfig, mask: Mask | None, decoded: Path | None) -> Image:
+    stored = open_raster(str(config.path), config.series, config.level)
+    raster = with_palette(decoded_once(stored, decoded and decoded / "image"))
+    return Image(raster, config) if mask is None else MaskedImage(raster, config, mask, decoded and decoded / "mask")

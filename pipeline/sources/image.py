@@ -1,8 +1,9 @@
 """A raster as the pipeline sees it: one time point, chosen channels, a crop, and the axes z, y, x and channel."""
 
-import logging
 import math
 from dataclasses import dataclass
+from functools import reduce
+from typing import Any
 
 import numpy as np
 
@@ -10,10 +11,8 @@ from pipeline.algorithms.features import Pixels
 from pipeline.config.input import Selection
 from pipeline.errors import UserError
 from pipeline.geometry import Box, Vec, vec
-from pipeline.limits import MAX_AXIS, MAX_CHANNELS, MAX_PIXELS
-from pipeline.sources.raster import MICROMETRES, Allocator, Raster
-
-log = logging.getLogger(__name__)
+from pipeline.limits import MAX_CHANNELS
+from pipeline.sources.raster import MICROMETRES, Allocator, Raster, check_size
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,7 @@ class ImageInfo:
     scale: tuple[float, ...]  # in a viewer, a pixel's centre lies at index * scale + translation
     translation: tuple[float, ...]
     unit: str | None
+    time: int = 0
     channel_names: tuple[str, ...] | None = None  # of the selected channels
     crs: str | None = None  # EPSG:code or WKT
     # Map x = a * column + b * row + c and y = d * column + e * row + f, from the corners of the crop's pixels.
@@ -45,23 +45,30 @@ class Image:
     def __init__(self, raster: Raster, selection: Selection) -> None:
         self.raster = raster
         self._axes = _name_axes(raster, selection.axes)
-        lengths = dict(zip(self._axes, raster.shape, strict=True))
+        self.lengths = lengths = dict(zip(self._axes, raster.shape, strict=True))
         if selection.time >= lengths.get("t", 1):
             raise UserError(f"input.time is {selection.time}, but {raster.name} has {lengths.get('t', 1)} time points")
-        self._time = selection.time
         self._order = sorted(range(len(self._axes)), key=lambda a: "qtzyxcs".index(self._axes[a]))
-        self._stored_channels = lengths.get("c", 1) * lengths.get("s", 1)
-        self._alpha = raster.alpha if self._stored_channels > 1 else None
-        self._channels = _choose_channels(raster, selection, self._stored_channels, self._alpha)
-        self._nodata = raster.nodata if selection.nodata is None else selection.nodata
+        self.stored_channels = stored = lengths.get("c", 1) * lengths.get("s", 1)
+        self._names = raster.channel_names if len(raster.channel_names) == stored and any(raster.channel_names) else ()
+        chosen = [self.channel_index("input.channels", channel) for channel in selection.channels or ()]
+        # A band that is tagged as alpha but asked for, such as near infrared, is data.
+        self.alpha = (
+            raster.alpha if stored > 1 and raster.alpha in range(stored) and raster.alpha not in chosen else None
+        )
+        _check_channels(raster.name, len(chosen) or stored - (self.alpha is not None))
+        self.channels = chosen or [channel for channel in range(stored) if channel != self.alpha]
+        self.nodata = raster.nodata if selection.nodata is None else selection.nodata
         self.dtype = _working_dtype(raster)
         self.whole = Box.of(lengths.get(axis, 1) for axis in "zyx")
         self.tile = vec(dict(zip(self._axes, raster.tile, strict=True)).get(axis, 1) for axis in "zyx")
         axes = "zyx" if self.whole.shape[0] > 1 else "yx"
         self.crop = _crop(raster.name, self.whole, selection)
-        _check_limits(raster.name, self.crop, len(self._channels))
+        if not math.prod(raster.shape):
+            raise UserError(f"{raster.name} has no pixels")
+        check_size(raster.name, self.crop.shape)
 
-        is_rgb = self._stored_channels == 3 and self.dtype == np.uint8 if raster.rgb is None else raster.rgb
+        is_rgb = stored == 3 and self.dtype == np.uint8 if raster.rgb is None else raster.rgb
         downsample = [raster.downsample.get(axis, 1.0) for axis in axes]
         scale, translation, unit = _placement(raster, selection, axes, downsample)
         measured = unit is not None and (selection.pixel_size is not None or set(axes) <= set(raster.scale))
@@ -69,9 +76,9 @@ class Image:
             axes=axes,
             shape=self.crop.shape,
             origin=self.crop.start,
-            channels=len(self._channels),
+            channels=len(self.channels),
             dtype=self.dtype.name,
-            rgb=is_rgb and self._channels == [0, 1, 2],
+            rgb=is_rgb and self.channels == [0, 1, 2],
             pixel_size=tuple(size * MICROMETRES[unit] for size in scale) if unit and measured else None,
             downsample=tuple(downsample),
             scale=tuple(scale),
@@ -79,10 +86,12 @@ class Image:
                 t + s * at for t, s, at in zip(translation, scale, self.crop.start[-len(axes) :], strict=True)
             ),
             unit=unit if measured else None,
-            channel_names=_names(raster, self._channels),
+            time=selection.time,
+            channel_names=tuple(self._names[channel] for channel in self.channels) if self._names else None,
             crs=raster.crs,
             transform=raster.transform and _cropped(raster.transform, self.crop),
         )
+        self.guessed_z = selection.axes is None and self._axes != raster.axes
 
     def open(self) -> "Image":
         """An open image is its own source, for tasks that stay in this process."""
@@ -93,30 +102,53 @@ class Image:
         return self.read_uncropped(box.shift(self.crop.start), allocate)
 
     def read_uncropped(self, box: Box, allocate: Allocator = np.empty) -> Pixels:
-        slices = dict(zip("zyx", box.slices, strict=True), t=slice(self._time, self._time + 1))
-        wanted = self._channels if self._alpha is None else [*self._channels, self._alpha]
+        return self.read_channels(box, self.channels, allocate)
+
+    def read_channels(self, box: Box, channels: list[int], allocate: Allocator = np.empty) -> Pixels:
+        """Any of the file's channels in a box of the uncropped image, masked only as the file itself masks them."""
+        slices = dict(zip("zyx", box.slices, strict=True), t=slice(self.info.time, self.info.time + 1))
+        wanted = channels if self.alpha is None else [*channels, self.alpha]
         first = 0
-        if "c" in self._axes and "s" not in self._axes:
+        if "c" in self.lengths and "s" not in self.lengths:
             first = min(wanted)
             slices["c"] = slice(first, max(wanted) + 1)
         selection = tuple(slices.get(axis, slice(0, n)) for axis, n in zip(self._axes, self.raster.shape, strict=True))
         stored, present = self.raster.read(selection, allocate)
         stored = stored.transpose(self._order).reshape(*box.shape, -1)
-        picks = [channel - first for channel in self._channels]
+        picks = [channel - first for channel in channels]
         values = stored if picks == list(range(stored.shape[-1])) else stored[..., picks]
 
-        conditions = []
+        conditions: list[Any] = []
         if present is not None:
-            conditions.append(present.transpose(self._order).reshape(stored.shape)[..., picks].all(axis=-1))
-        if self._alpha is not None:
-            conditions.append(stored[..., self._alpha - first] != 0)
-        if self._nodata is not None:
-            with np.errstate(over="ignore"):  # a Python float is compared in the pixels' own precision
-                conditions.append((values != self._nodata).any(axis=-1))
-        if self.dtype.kind == "f":
-            conditions.append(np.isfinite(values).all(axis=-1))
-        valid = np.logical_and.reduce(conditions) if conditions else None
-        return Pixels(np.ascontiguousarray(values, self.dtype), None if valid is None or valid.all() else valid)
+            present = present.transpose(self._order).reshape(stored.shape)
+            conditions += [present[..., pick] for pick in picks]
+        if self.alpha is not None:
+            conditions.append(stored[..., self.alpha - first] != 0)
+        if self.nodata is not None:
+            with np.errstate(over="ignore"):  # a Python number is compared in the pixels' own type
+                nodata = int(self.nodata) if self.dtype.kind != "f" and self.nodata.is_integer() else self.nodata
+                conditions.append(reduce(np.logical_or, np.moveaxis(values != nodata, -1, 0)))
+        if self.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
+            conditions.append(finite.all(axis=-1))
+        return with_validity(np.ascontiguousarray(values, self.dtype), conditions)
+
+    def channel_index(self, key: str, channel: int | str) -> int:
+        """The place among the file's channels of one that a config key gives by index or name."""
+        names = self._names
+        if channel in names:
+            return names.index(str(channel))
+        if isinstance(channel, str) or channel >= self.stored_channels:
+            named = f", named {', '.join(names)}" if names else ""
+            raise UserError(
+                f"{key} holds {channel!r}, but {self.raster.name} has {self.stored_channels} channels{named}"
+            )
+        return channel
+
+
+def with_validity(values: np.ndarray, conditions: list[np.ndarray]) -> Pixels:
+    """Pixels that count where all conditions hold."""
+    valid = reduce(np.logical_and, conditions) if conditions else None
+    return Pixels(values, None if valid is None or valid.all() else np.ascontiguousarray(valid))
 
 
 def _name_axes(raster: Raster, given: str | None) -> str:
@@ -132,30 +164,14 @@ def _name_axes(raster: Raster, given: str | None) -> str:
         )
     if not unknown:
         return raster.axes
-    if len(unknown) > 1 or "z" in raster.axes:
+    width, height = (raster.shape[raster.axes.index(axis)] for axis in "xy")
+    channels_last = raster.axes.endswith("qyx") and width <= 16 and 8 * width <= min(height, raster.shape[unknown[0]])
+    if len(unknown) > 1 or "z" in raster.axes or channels_last:
         raise UserError(
-            f"{raster.name} does not name the axes of its shape {raster.shape}: set input.axes, such as zcyx"
+            f"{raster.name} does not name the axes of its shape {raster.shape}: "
+            f"set input.axes, such as {'yxc' if len(raster.shape) == 3 else 'tzcyx'[-len(raster.shape) :]}"
         )
-    log.info("%s does not name its axis of length %d; taking it as z", raster.name, raster.shape[unknown[0]])
     return "".join("z" if a == unknown[0] else axis for a, axis in enumerate(raster.axes))
-
-
-def _choose_channels(raster: Raster, selection: Selection, stored: int, alpha: int | None) -> list[int]:
-    if selection.channels is None:
-        _check_limits(raster.name, Box.of((1, 1)), stored - (alpha is not None))
-        return [channel for channel in range(stored) if channel != alpha]
-    names = raster.channel_names
-    chosen = [names.index(channel) if channel in names else channel for channel in selection.channels]
-    for channel in chosen:
-        if isinstance(channel, str) or channel >= stored:
-            named = f", named {', '.join(names)}" if names else ""
-            raise UserError(f"input.channels holds {channel!r}, but {raster.name} has {stored} channels{named}")
-    return list(map(int, chosen))
-
-
-def _names(raster: Raster, channels: list[int]) -> tuple[str, ...] | None:
-    names = raster.channel_names
-    return tuple(names[channel] for channel in channels) if any(names) and max(channels) < len(names) else None
 
 
 def _cropped(transform: tuple[float, ...], crop: Box) -> tuple[float, ...]:
@@ -181,14 +197,7 @@ def _crop(name: str, whole: Box, selection: Selection) -> Box:
     return Box(vec(start for start, _ in spans), vec(stop for _, stop in spans))
 
 
-def _check_limits(name: str, crop: Box, channels: int) -> None:
-    if crop.size == 0 or channels == 0:
-        raise UserError(f"{name} has no pixels")
-    if crop.size > MAX_PIXELS or max(crop.shape) > MAX_AXIS:
-        raise UserError(
-            f"{name} has the shape {crop.shape[crop.shape[0] == 1 :]}, past the limit of "
-            f"{MAX_AXIS:,} pixels along an axis and {MAX_PIXELS:,} in all"
-        )
+def _check_channels(name: str, channels: int) -> None:
     if channels > MAX_CHANNELS:
         raise UserError(
             f"{name} has {channels} channels, past the limit of {MAX_CHANNELS}: set input.channels or input.axes"

@@ -1,10 +1,14 @@
 """What a reader of one format gives: an array with any axes, and what its file says of it."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+
+from pipeline.errors import UserError
+from pipeline.limits import MAX_AXIS, MAX_PIXELS
 
 Allocator = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 # Reads a slice along each axis, where it can into an array from the allocator. The second array, if any, has the shape
@@ -29,6 +33,13 @@ def micrometres(unit: str | None) -> float | None:
     return MICROMETRES.get(_SHORT_UNITS.get(name, name))
 
 
+def scanned_sizes(resolution: Sequence[float], unit: float) -> dict[str, float]:
+    """Pixel sizes from the (x, y) pixels in `unit` micrometres. Under 1,500 to the inch is a screen or a printer."""
+    if not unit or not all(count * 25_400 > 1500 * unit for count in resolution):
+        return {}
+    return {axis: unit / float(count) for axis, count in zip("xy", resolution, strict=True)}
+
+
 @dataclass(frozen=True)
 class Raster:
     name: str  # for messages
@@ -37,6 +48,10 @@ class Raster:
     dtype: np.dtype
     tile: tuple[int, ...]  # the piece that is decoded at once
     read: Reader
+    files: tuple[str, ...] = ()  # the files, folders or URLs that it is read from
+    counts: dict[str, int] = field(default_factory=dict)  # how many series and levels the file has
+    has_gaps: bool = False  # whether `read` can find no data
+    palette: np.ndarray | None = None  # the grey, RGB or RGBA that each stored value stands for
     rgb: bool | None = None  # None where the format has no way to say
     alpha: int | None = None  # which channel
     channel_names: tuple[str, ...] = ()
@@ -50,9 +65,27 @@ class Raster:
     transform: tuple[float, ...] | None = None  # as in ImageInfo, for the whole of this level
 
 
+def check_size(name: str, shape: Sequence[int]) -> None:
+    """`shape` runs along the spatial axes."""
+    if math.prod(shape) > MAX_PIXELS or max(shape) > MAX_AXIS:
+        raise UserError(
+            f"{name} has the shape {tuple(shape[shape[0] == 1 :])}, past the limit of "
+            f"{MAX_AXIS:,} pixels along an axis and {MAX_PIXELS:,} in all"
+        )
+
+
+def overlaps(start: int, stop: int, length: int) -> list[tuple[int, slice, slice]]:
+    """For each piece that a span meets along one axis: its number, and the overlap within it and within the span."""
+    found = []
+    for piece in range(start // length, (stop - 1) // length + 1):
+        low, high = max(start, piece * length), min(stop, (piece + 1) * length)
+        found.append((piece, slice(low - piece * length, high - piece * length), slice(low - start, high - start)))
+    return found
+
+
 def guess_axes(shape: tuple[int, ...]) -> str:
-    """For an array that names no axes: a last axis of three or four is channels, and others before y are unknown."""
-    last = "yxc" if len(shape) > 2 and shape[-1] in (3, 4) else "yx"
+    """For an array that names no axes: a last axis of 1, 3 or 4 is channels, and others before y are unknown."""
+    last = "yxc" if len(shape) > 2 and shape[-1] in (1, 3, 4) else "yx"
     return last.rjust(len(shape), "q")[-len(shape) :]
 
 

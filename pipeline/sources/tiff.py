@@ -1,53 +1,88 @@
-"""Open TIFF, BigTIFF, SVS and OME-TIFF through tifffile."""
+"""Open TIFF, BigTIFF, SVS, NDPI, OME-TIFF, ImageJ's TIFF and GeoTIFF through tifffile."""
 
 import logging
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
+import numpy as np
 import tifffile
+from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
 from pipeline.errors import UserError
-from pipeline.sources.raster import Raster, micrometres
+from pipeline.sources.colours import from_ycbcr
+from pipeline.sources.geotiff import georeference
+from pipeline.sources.raster import Allocator, Raster, Reader, check_size
+from pipeline.sources.tiff_metadata import channel_names, ome_pixels, pixel_sizes
 from pipeline.sources.tiff_reader import TiffReader
 
 
 def open_tiff(path: Path, series: int, level: int) -> Raster:
-    with _faults_as_errors(path), tifffile.TiffFile(path) as tiff:
-        if series >= len(tiff.series):
-            raise UserError(f"input.series is {series}, but {path} has {len(tiff.series)} series")
-        levels = tiff.series[series].levels
-        if level >= len(levels):
-            raise UserError(f"input.level is {level}, but {path} has {len(levels)} levels")
-        _check_whole(tiff, levels)
-        chosen, base = levels[level], levels[0]
-        page = base.keyframe
-        axes = "".join(axis if axis in "tzcyxs" else "q" for axis in chosen.axes.lower())
-        downsample = {axis: base.sizes.get(axis.upper(), 1) / chosen.sizes.get(axis.upper(), 1) for axis in "zyx"}
-        ome = _ome_pixels(tiff, series)
-        sizes = _pixel_sizes(tiff, page, ome)
-        scale = {axis: size * downsample[axis] for axis, size in sizes.items()}
-        reader = TiffReader(chosen)
-        extras = list(enumerate(page.extrasamples, page.samplesperpixel - len(page.extrasamples)))
-        return Raster(
-            name=str(path),
-            axes=axes,
-            shape=tuple(chosen.shape),
-            dtype=chosen.dtype,
-            tile=reader.tile,
-            read=reader.read,
-            rgb=page.photometric.name in ("RGB", "YCBCR") and "c" not in axes,
-            alpha=next((sample for sample, kind in extras if kind != tifffile.EXTRASAMPLE.UNSPECIFIED), None),
-            channel_names=tuple(str(channel.get("Name", "")) for channel in ome.get("Channel", ()) if "c" in axes),
-            nodata=float(page.nodata) if "GDAL_NODATA" in page.tags else None,
-            downsample=downsample,
-            scale=scale,
-            translation={axis: (factor - 1) / 2 * sizes.get(axis, 1) for axis, factor in downsample.items()},
-            unit="micrometer" if sizes else None,
+    with _faults_as_errors(path):
+        with tifffile.TiffFile(path) as tiff:
+            if not tiff.pages:
+                raise UserError(f"{path} is damaged or cut off: it has no pages")
+            first = tiff.pages.first
+            check_size(str(path), (first.imagedepth, first.imagelength, first.imagewidth))
+            companion = _companion(path, tiff)
+            if companion is None:
+                return _raster(path, tiff, series, level)
+        xml = (
+            companion.read_text("utf-8-sig")
+            if companion.suffix in (".ome", ".xml")
+            else tifffile.tiffcomment(companion)
         )
+        with tifffile.TiffFile(path, omexml=xml) as tiff:
+            return _raster(path, tiff, series, level, str(companion))
+
+
+def _raster(path: Path, tiff: tifffile.TiffFile, series: int, level: int, *other_files: str) -> Raster:
+    if series >= len(tiff.series):
+        raise UserError(f"input.series is {series}, but {path} has {len(tiff.series)} series")
+    levels = tiff.series[series].levels
+    if level >= len(levels):
+        raise UserError(f"input.level is {level}, but {path} has {len(levels)} levels")
+    chosen, base, page = levels[level], levels[0], levels[level].keyframe
+    axes = "".join(axis if axis in "tzcyxs" else "q" for axis in chosen.axes.lower())
+    full, reduced = (dict(zip(each.axes.lower(), each.shape, strict=True)) for each in (base, chosen))
+    downsample = {axis: full.get(axis, 1) / reduced.get(axis, 1) for axis in "zyx"}
+    ome = ome_pixels(tiff, series)
+    place = georeference(path, base.keyframe, downsample)
+    sizes = place.get("sizes", {}) if place else pixel_sizes(tiff, base.keyframe, ome)
+
+    reader, mask = TiffReader(chosen), _internal_mask(tiff, page)
+    read: Reader = reader.read
+    # The codecs of whole pictures, such as JPEG, give RGB already.
+    if page.photometric == PHOTOMETRIC.YCBCR and page.compression not in tifffile.TIFF.IMAGE_COMPRESSIONS:
+        read = from_ycbcr(read, axes.index("s"))
+    extras = enumerate(page.extrasamples, page.samplesperpixel - len(page.extrasamples))
+    alpha = next((sample for sample, kind in extras if kind != EXTRASAMPLE.UNSPECIFIED), None)
+    nodata = base.keyframe.tags.valueof("GDAL_NODATA")
+    return Raster(
+        name=str(path),
+        axes=axes,
+        shape=tuple(chosen.shape),
+        dtype=chosen.dtype,
+        tile=reader.tile,
+        read=read if mask is None else _within(read, mask, axes),
+        files=tuple(dict.fromkeys((str(path), *reader.files, *other_files))),
+        counts={"series": len(tiff.series), "levels": len(levels)},
+        has_gaps=reader.has_gaps or mask is not None,
+        palette=None if tiff.is_ome or tiff.is_imagej else _palette(page),
+        rgb=page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR) and "c" not in axes,
+        alpha=None if "c" in axes and tiff.is_ome else alpha,
+        channel_names=channel_names(base.keyframe, ome),
+        nodata=float(nodata.replace(",", ".")) if nodata else None,
+        downsample=downsample,
+        scale={axis: size * downsample[axis] for axis, size in sizes.items()},
+        translation={axis: (factor - 1) / 2 * sizes.get(axis, 1) for axis, factor in downsample.items()},
+        unit=place.get("unit", "micrometer") if sizes else None,
+        crs=place.get("crs"),
+        transform=place.get("transform"),
+    )
 
 
 @contextmanager
@@ -69,54 +104,47 @@ def _faults_as_errors(path: Path) -> Iterator[None]:
         if not faults:
             raise
     except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror or error}") from error
+        raise UserError(f"cannot read {error.filename or path}: {error.strerror or error}") from error
     except Exception as error:  # a damaged header can fail anywhere in the parser
-        raise UserError(f"{path} is damaged, or not an image that seamfree reads: {error}") from error
+        raise UserError(f"{path} is damaged or cut off: {error}") from error
     finally:
         logger.removeFilter(keep)
     if faults:
         raise UserError(f"{path} is damaged or cut off: {faults[0]}")
 
 
-def _check_whole(tiff: tifffile.TiffFile, levels: list[Any]) -> None:
-    for page in (tiff.pages[-1], *(level.keyframe for level in levels), *(level.pages[-1] for level in levels)):
-        if page is not None:
-            path = page.parent.filehandle.path
-            end = max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=False)), default=0)
-            if end > os.path.getsize(path):
-                raise UserError(
-                    f"{path} is cut off: it has {os.path.getsize(path):,} bytes, and its pixels end at {end:,}"
-                )
+def _companion(path: Path, tiff: tifffile.TiffFile) -> Path | None:
+    """The file that describes a set of OME-TIFF files which hold only pixels."""
+    if "BinaryOnly" not in (tiff.ome_metadata or ""):
+        return None
+    pointer = ElementTree.fromstring(tiff.ome_metadata).find("{*}BinaryOnly")
+    return None if pointer is None else path.parent / pointer.attrib["MetadataFile"]
 
 
-def _ome_pixels(tiff: tifffile.TiffFile, series: int) -> dict[str, Any]:
-    """The OME-XML element that describes a series, if there is one."""
-    if tiff.series[series].kind != "ome":
-        return {}
-    images = tifffile.xml2dict(tiff.ome_metadata or "")["OME"]["Image"]
-    pixels = (images if isinstance(images, list) else [images])[series]["Pixels"]
-    channels = pixels.get("Channel", [])
-    return pixels | {"Channel": channels if isinstance(channels, list) else [channels]}
+def _palette(page: Any) -> np.ndarray | None:
+    if page.samplesperpixel > 1 or page.dtype.kind not in "bu" or page.bitspersample > 16:
+        return None
+    if page.photometric == PHOTOMETRIC.PALETTE and page.colormap is not None:
+        return (page.colormap.T >> (8 if page.colormap.max() > 255 else 0)).astype(np.uint8)
+    if page.photometric == PHOTOMETRIC.MINISWHITE and "PhotometricInterpretation" in page.tags:
+        return np.arange(2**page.bitspersample, dtype=np.promote_types(page.dtype, np.uint8))[::-1, None]
+    return None
 
 
-def _pixel_sizes(tiff: tifffile.TiffFile, page: tifffile.TiffPage, ome: dict[str, Any]) -> dict[str, float]:
-    """Micrometres on level 0, along the axes for which the file gives them."""
-    if ome:
-        stated = {
-            a: (ome.get(f"PhysicalSize{a.upper()}"), ome.get(f"PhysicalSize{a.upper()}Unit", "µm")) for a in "zyx"
-        }
-        return {a: float(size) * length for a, (size, unit) in stated.items() if size and (length := micrometres(unit))}
-    if page.is_svs:
-        size = tifffile.tifffile.svs_description_metadata(page.description).get("MPP")
-        return dict.fromkeys("yx", float(size)) if isinstance(size, int | float) and size > 0 else {}
-    if "XResolution" not in page.tags or not all(page.resolution):
-        return {}
-    per_unit = dict(zip("xy", page.resolution, strict=True))
-    imagej = tiff.imagej_metadata or {}
-    if length := micrometres(imagej.get("unit")):
-        depth = {"z": imagej.get("spacing", 1) * (micrometres(imagej.get("zunit")) or length)}
-        return {axis: length / count for axis, count in per_unit.items()} | depth
-    # Under 1,500 pixels to the inch, a resolution is that of a screen or printer.
-    length = {"INCH": 25_400, "CENTIMETER": 1e4, "MILLIMETER": 1e3, "MICROMETER": 1}.get(page.resolutionunit.name, 0)
-    sizes = {axis: length / count for axis, count in per_unit.items()}
-    return sizes if 0 < sizes["x"] < 25_400 / 1500 else {}
+def _internal_mask(tiff: tifffile.TiffFile, page: Any) -> TiffReader | None:
+    for level in (level for series in tiff.series for level in series.levels):
+        if level.keyframe.is_mask and not page.is_mask and level.shape == (page.imagelength, page.imagewidth):
+            return TiffReader(level)
+    return None
+
+
+def _within(read: Reader, mask: TiffReader, axes: str) -> Reader:
+    def read_masked(selection: tuple[slice, ...], allocate: Allocator) -> tuple[np.ndarray, np.ndarray | None]:
+        values, present = read(selection, allocate)
+        kept, _ = mask.read((selection[axes.index("y")], selection[axes.index("x")]), np.empty)
+        if kept.all():
+            return values, present
+        kept = np.expand_dims(kept != 0, [a for a, axis in enumerate(axes) if axis not in "yx"])
+        return values, np.broadcast_to(kept, values.shape) if present is None else present & kept
+
+    return read_masked

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import operator
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
@@ -10,7 +12,7 @@ import numpy as np
 
 from pipeline.errors import UserError
 from pipeline.geometry import Box, Grid, vec
-from pipeline.sources.raster import Allocator
+from pipeline.sources.raster import Allocator, overlaps
 
 _JPEG = 7
 
@@ -46,6 +48,10 @@ class TiffReader:
             self._pages = [_Page(key.parent.filehandle.path, [start], [key.nbytes], plain=True) for start in starts]
         else:
             self._pages = [_describe(page, key) for page in series.pages]
+        self.files = tuple(dict.fromkeys(page.path for page in self._pages))
+        self.has_gaps = not all(all(page.counts) for page in self._pages)
+        for page in self._pages:
+            _check_whole(page, self._page_shape[0] * len(self._pieces), self._kind)
         tile = (1, *((1, 1, 1) if self._pages[0].plain else self._pieces.cell), self._page_shape[4])
         by_axis = {axis: tile[a] for a, axis in self._page_axes.items()}
         self.tile = tuple(by_axis.get(axis, 1) for axis in range(len(self._shape)))
@@ -81,7 +87,7 @@ class TiffReader:
     ) -> Iterator[tuple[slice, ...]]:
         grid = self._pieces
         box = Box(vec(part.start for part in inner[1:4]), vec(part.stop for part in inner[1:4]))
-        planes, rows, columns = (_overlaps(*span) for span in zip(box.start, box.stop, grid.cell, strict=True))
+        planes, rows, columns = (overlaps(*span) for span in zip(box.start, box.stop, grid.cell, strict=True))
         for (z, from_z, to_z), (y, from_y, to_y) in itertools.product(planes, rows):
             first = plane * len(grid) + z * grid.strides[0] + y * grid.strides[1] + columns[0][0]
             indices = range(first, first + len(columns))
@@ -106,13 +112,13 @@ def _describe(page: Any, key: Any) -> _Page:
     return _Page(page.parent.filehandle.path, page.dataoffsets, page.databytecounts, page.jpegtables, plain)
 
 
-def _overlaps(start: int, stop: int, length: int) -> list[tuple[int, slice, slice]]:
-    """For each piece that a span meets along one axis: its number, and the overlap within it and within the span."""
-    overlaps = []
-    for piece in range(start // length, (stop - 1) // length + 1):
-        low, high = max(start, piece * length), min(stop, (piece + 1) * length)
-        overlaps.append((piece, slice(low - piece * length, high - piece * length), slice(low - start, high - start)))
-    return overlaps
+def _check_whole(page: _Page, pieces: int, kind: str) -> None:
+    if not page.plain and min(len(page.offsets), len(page.counts)) < pieces:
+        raise UserError(f"{page.path} is damaged: it lists {len(page.offsets):,} of its {pieces:,} {kind}s")
+    size = os.path.getsize(page.path)
+    if max(map(operator.add, page.offsets, page.counts)) > size:
+        first = next(index for index, end in enumerate(map(operator.add, page.offsets, page.counts)) if end > size)
+        raise UserError(f"{page.path} is cut off: {kind} {first} ends past its {size:,} bytes")
 
 
 def _fetch(file: BinaryIO, page: _Page, indices: range) -> list[bytes]:

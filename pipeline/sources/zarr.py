@@ -1,7 +1,6 @@
 """Open Zarr arrays and OME-Zarr images through zarr-python."""
 
 import dataclasses
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,9 @@ from pipeline.sources.raster import MICROMETRES, Allocator, Raster, array_raster
 _KINDS = {"channel": "c", "time": "t"}
 
 
-def open_zarr(path: Path, series: int, level: int) -> Raster:
+def open_zarr(path: str, series: int, level: int) -> Raster:
     try:
-        raster = _open(str(path), zarr.open(path, mode="r"), series, level)
+        raster = _open(path, zarr.open(path, mode="r"), series, level)
     except UserError:
         raise
     except (OSError, ValueError, KeyError, TypeError, IndexError) as error:
@@ -27,7 +26,7 @@ def open_zarr(path: Path, series: int, level: int) -> Raster:
         except Exception as error:  # each codec has errors of its own
             raise UserError(f"{path}: a chunk cannot be read: {error}") from error
 
-    return dataclasses.replace(raster, read=read)
+    return dataclasses.replace(raster, read=read, files=(path,))
 
 
 def _open(name: str, node: Any, series: int, level: int) -> Raster:

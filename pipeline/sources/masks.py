@@ -1,0 +1,74 @@
+"""The `mask` key: an image in which only some pixels count. A mask is decided on the uncropped image."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.algorithms.features import Pixels
+from pipeline.config.input import Selection, Threshold
+from pipeline.geometry import Box
+from pipeline.sources.formats import is_shapes
+from pipeline.sources.image import Image, with_validity
+from pipeline.sources.overlay import Overlay
+from pipeline.sources.raster import Allocator, Raster
+from pipeline.sources.tissue import Glass
+
+Look = Callable[[Box, list[int]], Pixels]  # reads some of the file's channels
+Keep = Callable[[Box, Look], np.ndarray]  # the (z, y, x) pixels of a box that count
+Mask = Threshold | Glass | str
+
+
+class MaskedImage(Image):
+    def __init__(self, raster: Raster, selection: Selection, mask: Mask, decoded: Path | None = None) -> None:
+        super().__init__(raster, selection)
+        self._keep: Keep
+        if isinstance(mask, Glass):
+            self._keep = lambda box, look: mask.tissue(self, box, look)
+        elif isinstance(mask, Threshold):
+            self._keep = _threshold(mask, self.channel_index("mask.channel", mask.channel))
+        elif is_shapes(mask):
+            from pipeline.sources.shapes import read_shapes
+
+            shapes = read_shapes(mask, Image(raster, selection.model_copy(update={"roi": None})).info)
+            self._keep = lambda box, _: shapes.cover(box)
+        else:
+            overlay = Overlay(mask, self, decoded)
+            self._keep = lambda box, _: overlay.cover(box)
+
+    def read_uncropped(self, box: Box, allocate: Allocator = np.empty) -> Pixels:
+        """Decodes nothing where the mask alone rules out the box, and nothing twice where it looks at our channels."""
+        seen: list[tuple[Box, Pixels]] = []
+
+        def look(window: Box, channels: list[int]) -> Pixels:
+            if not set(channels) <= set(self.channels):
+                return self.read_channels(window, channels)
+            pixels = self.read_channels(window, self.channels, allocate if window == box else np.empty)
+            seen.append((window, pixels))
+            if channels == self.channels:
+                return pixels
+            return Pixels(pixels.values[..., [self.channels.index(channel) for channel in channels]], pixels.valid)
+
+        keep = self._keep(box, look)
+        shape = (*box.shape, len(self.channels))
+        if not keep.any():
+            return Pixels(np.zeros(shape, self.dtype), keep)
+        window, pixels = seen[0] if seen else (box, self.read_channels(box, self.channels, allocate))
+        values, inner = pixels.values, box.within(window).slices
+        if window != box:
+            values = allocate(shape, self.dtype)
+            values[:] = pixels.values[inner]
+        return with_validity(values, [keep] if pixels.valid is None else [keep, pixels.valid[inner]])
+
+
+def _threshold(bounds: Threshold, channel: int) -> Keep:
+    def keep(box: Box, look: Look) -> np.ndarray:
+        pixels = look(box, [channel])
+        kept = np.ones(box.shape, bool) if pixels.valid is None else pixels.valid.copy()
+        with np.errstate(over="ignore"):
+            for compare, bound in ((np.greater, bounds.above), (np.less, bounds.below)):
+                if bound is not None:
+                    kept &= compare(pixels.values[..., 0], bound)
+        return kept
+
+    return keep

@@ -1,0 +1,75 @@
+"""A label or mask image laid over an image. It covers the whole of that image, at any scale."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.config.input import Selection
+from pipeline.errors import UserError
+from pipeline.geometry import Box, Grid, vec
+from pipeline.sources.decoded import decoded_once
+from pipeline.sources.formats import open_raster
+from pipeline.sources.image import Image
+
+_SIDE = 4096  # of the overlay's pixels that are read at once
+
+
+class Overlay:
+    """Its values are those stored: a palette is only for display. Nodata and transparent pixels are 0."""
+
+    def __init__(self, path: str, image: Image, decoded: Path | None = None) -> None:
+        self.source = Image(decoded_once(open_raster(path), decoded), Selection())
+        self._image = image
+        _check_fit(self.source, image)
+
+    def read(self, box: Box) -> np.ndarray:
+        """For each (z, y, x) pixel in a box of the image's crop, the overlay's value at its centre."""
+        return self._sample(box.shift(self._image.crop.start), self._label, self.source.dtype)
+
+    def cover(self, box: Box) -> np.ndarray:
+        """Where any channel is not 0, in a box of the uncropped image."""
+        return self._sample(box, lambda values: np.logical_or.reduce(values, axis=-1), np.dtype(bool))
+
+    def _label(self, values: np.ndarray) -> np.ndarray:
+        if (values[..., 1:] != values[..., :1]).any():
+            raise UserError(f"{self.source.raster.name} is in colour: a label image holds one number for each pixel")
+        return values[..., 0]
+
+    def _sample(self, box: Box, flatten: Callable[[np.ndarray], np.ndarray], dtype: np.dtype) -> np.ndarray:
+        theirs, ours = self.source.whole.shape, self._image.whole.shape
+        out = np.zeros(box.shape, dtype)
+        longest = (1, _SIDE, _SIDE) if theirs[0] == 1 else (_SIDE // 16,) * 3
+        pieces = Grid(box.shape, vec(max(side * n // m, 1) for side, m, n in zip(longest, theirs, ours, strict=True)))
+        for piece in map(pieces.box, range(len(pieces))):
+            spans = zip(piece.shift(box.start).slices, theirs, ours, strict=True)
+            places = [(2 * np.arange(span.start, span.stop) + 1) * m // (2 * n) for span, m, n in spans]
+            pixels = self.source.read(Box(vec(at[0] for at in places), vec(at[-1] + 1 for at in places)))
+            values = flatten(
+                pixels.values if pixels.valid is None else np.where(pixels.valid[..., None], pixels.values, False)
+            )
+            if values.any():
+                for axis in (2, 1, 0):
+                    if theirs[axis] not in (1, ours[axis]):
+                        values = values.take(places[axis] - places[axis][0], axis)
+                out[piece.slices] = values
+        return out
+
+
+def _check_fit(overlay: Image, image: Image) -> None:
+    name, (depth, height, width), (planes, rows, columns) = overlay.raster.name, overlay.whole.shape, image.whole.shape
+    # Each side of the smaller one may have been rounded by a pixel, and a thumbnail may be a little off besides.
+    rounding = max(height + width, rows + columns)
+    if abs(height * columns - width * rows) > rounding + 0.02 * height * columns or (depth > 1 and planes == 1):
+        theirs, ours = (each.whole.shape[-each.info.ndim :] for each in (overlay, image))
+        raise UserError(f"{name} has the shape {theirs}, which is no scale of the whole image's {ours}")
+    if overlay.raster.transform and image.raster.transform:
+        corners, wanted = _corners(overlay), _corners(image)
+        pixel = np.ptp(wanted, axis=1).max() / min(max(height, width), max(rows, columns))
+        if np.abs(corners - wanted).max() > pixel:
+            raise UserError(f"{name} covers other ground than the image: give it the same CRS and extent with gdalwarp")
+
+
+def _corners(image: Image) -> np.ndarray:
+    _, rows, columns = image.whole.shape
+    return np.reshape(image.raster.transform or (), (2, 3)) @ [[0, columns, 0], [0, 0, rows], [1, 1, 1]]

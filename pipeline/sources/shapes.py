@@ -1,0 +1,135 @@
+"""Vector shapes, placed on an image: annotations and masks."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import shapely
+
+from pipeline.errors import UserError
+from pipeline.geometry import Box, Vec, vec
+from pipeline.sources.formats import geo_module
+from pipeline.sources.image import ImageInfo
+from pipeline.sources.rasterize import fill, trace
+from pipeline.sources.shape_files import WGS84, Features, read_features
+
+_FAR = 2.0**50  # pixels; beyond this a coordinate is no number that a viewer wrote
+
+
+@dataclass(frozen=True, eq=False)
+class Shapes:
+    geometries: np.ndarray  # of shapely geometries, in the (x, y) of the corners of the image's pixels
+    classes: list[str | int | None]
+    planes: list[int | None]  # z in the image, or None for a shape on every plane
+    shape: Vec  # of the image
+
+    def __len__(self) -> int:
+        return len(self.geometries)
+
+    def select(self, keep: Sequence[bool] | np.ndarray) -> "Shapes":
+        """The shapes for which `keep` is true, numbered anew."""
+        chosen = np.flatnonzero(keep)
+        classes, planes = [self.classes[i] for i in chosen], [self.planes[i] for i in chosen]
+        return Shapes(self.geometries[chosen], classes, planes, self.shape)
+
+    def bounds(self, index: int) -> Box:
+        """A box that holds all pixels of a shape. It is empty for a shape off the image."""
+        return self._bounds(self.geometries[index], self.planes[index]) & Box.of(self.shape)
+
+    def rasterize(self, box: Box) -> np.ndarray:
+        """The number, from 1, of the last shape on each (z, y, x) pixel of a box, and 0 where there is none."""
+        return self._paint(box, np.arange(1, len(self) + 1, dtype=np.int32))
+
+    def cover(self, box: Box) -> np.ndarray:
+        """Whether any shape is on each pixel of a box."""
+        return self._paint(box, np.ones(len(self), bool))
+
+    def _paint(self, box: Box, values: np.ndarray) -> np.ndarray:
+        out = np.zeros(box.shape, values.dtype)
+        tree, owners = self._parts
+        for index in np.sort(tree.query(shapely.box(box.start[2], box.start[1], box.stop[2], box.stop[1]))):
+            part, owner = tree.geometries[index], owners[index]
+            place = self._bounds(part, self.planes[owner]) & box
+            if not place.size:
+                continue
+            window = out[place.within(box).slices]
+            if isinstance(part, shapely.Polygon):
+                np.copyto(window, values[owner], where=fill(part, place))
+            else:
+                window[:, *trace(part, place)] = values[owner]
+        return out
+
+    def _bounds(self, geometry: Any, plane: int | None) -> Box:
+        left, top, right, bottom = map(math.floor, geometry.bounds)
+        near, far = (0, self.shape[0]) if plane is None else (plane, plane + 1)
+        return Box(vec((near, top, left)), vec((far, bottom + 1, right + 1)))
+
+    @cached_property
+    def _parts(self) -> tuple[shapely.STRtree, np.ndarray]:
+        """Single polygons, lines and points, and the shape of each. Lines end at the image, to bound their pixels."""
+        parts, owners = self.geometries.copy(), np.arange(len(self))
+        while (shapely.get_type_id(parts) >= shapely.GeometryType.MULTIPOINT).any():
+            parts, index = shapely.get_parts(parts, return_index=True)
+            owners = owners[index]
+        lines = shapely.get_dimensions(parts) == 1
+        parts[lines] = shapely.clip_by_rect(parts[lines], -1, -1, self.shape[2] + 1, self.shape[1] + 1)
+        return shapely.STRtree(parts), owners
+
+
+def read_shapes(path: str, image: ImageInfo, class_field: str | None = None) -> Shapes:
+    """The shapes of a file that lie at the image's time point, in the file's order."""
+    features = read_features(path)
+    geometries = np.array(features.geometries, object)
+    points = shapely.get_coordinates(geometries)
+    with np.errstate(all="ignore"):
+        points = _to_pixels(path, points, features, image)
+    if not (np.abs(points) < _FAR).all():
+        raise UserError(f"{path} holds a coordinate that is not finite, or is past the limit of {_FAR:.0e} pixels")
+    depth = image.downsample[0] if image.ndim == 3 else 1
+    shapes = Shapes(
+        shapely.set_coordinates(geometries, points),
+        _classes(path, features.properties, class_field),
+        [plane and math.floor((plane[0] + 0.5) / depth) - image.origin[0] for plane in features.planes],
+        image.shape,
+    )
+    now = np.array([plane is None or plane[1] == image.time for plane in features.planes], bool)
+    return shapes.select(now & ~shapely.is_empty(geometries))
+
+
+def _to_pixels(path: str, points: np.ndarray, features: Features, image: ImageInfo) -> np.ndarray:
+    if features.crs is not None and image.crs is None:
+        raise UserError(f"{path} is in map coordinates ({features.crs:.40}), but the image has no CRS")
+    if image.transform is None or (features.from_qupath and features.crs is None):
+        return points / image.downsample[:-3:-1] - image.origin[:-3:-1]
+    crs = features.crs or WGS84
+    if image.crs is not None and features.crs is None and (np.abs(points) > (360, 90)).any():
+        raise UserError(f"{path} names no CRS, so it should hold longitudes and latitudes: save it with its CRS")
+    if image.crs not in (None, crs) and len(points):
+        warp = geo_module("rasterio.warp", f"reprojecting {path}")
+        try:
+            points = np.transpose(warp.transform(crs, image.crs, *points.T))
+        except Exception as error:  # GDAL's errors have no public base class
+            raise UserError(f"cannot reproject {path} from {crs:.40} to the image's CRS: {error}") from error
+    a, b, c, d, e, f = image.transform
+    x, y = (points - (c, f)).T
+    return np.column_stack([e * x - b * y, a * y - d * x]) / (a * e - b * d)
+
+
+def _classes(path: str, properties: list[dict[str, Any]], field: str | None) -> list[str | int | None]:
+    fields = dict.fromkeys(name for shape in properties for name in shape)
+    if field is not None and properties and field not in fields:
+        raise UserError(f"svm.class_field is {field!r}, but the fields of {path} are {list(fields)}")
+    return [_class(shape.get(field or "classification")) for shape in properties]
+
+
+def _class(value: Any) -> str | int | None:
+    if isinstance(value, dict):  # QuPath's classification
+        names = value.get("names")
+        value = value.get("name") or (": ".join(map(str, names)) if isinstance(names, list) else None)
+        return None if str(value).endswith("*") else _class(value)
+    if isinstance(value, float):  # a column of integers with a gap in it is read as floats
+        return None if math.isnan(value) else int(value) if value.is_integer() else str(value)
+    return value if value is None or type(value) is int else str(value).strip() or None
