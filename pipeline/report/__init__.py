@@ -31,20 +31,20 @@ def write_report(folder: Path, summary: dict[str, Any], image: Image) -> None:
     info = image.info
     layers = {name: path for name in ("regions", "clusters", "classes") if (path := layer_path(folder, name)).is_dir()}
     legends = {name: found for name in layers if (found := legend(summary, name))}
-    parts = sorted((folder / TABLE).glob("*.parquet")) if summary.get("regions") else []
     with ThreadPoolExecutor(min(allowed_cores(), 16)) as pool:
         template = pool.submit(_template)
         whole = views.overview(layers, image, InputConfig.model_validate(summary["config"]["input"]), pool.map)
         boxes = views.crop_boxes(whole, _SIDE if info.ndim == 2 else 256)
         crops = pool.map(partial(views.crop, layers, image), boxes)
         sizes, painted = np.zeros(0, int), False
-        if parts:
+        if summary.get("regions") and (folder / TABLE).exists():
             from pipeline.report import table
 
-            sizes = table.size_histogram(parts, pool.map)
+            rows = table.Rows(folder / TABLE, pool.map)
+            sizes = table.size_histogram(rows, pool.map)
             if whole.values is None and "regions" in layers:
                 channels = min(info.channels, pictures.SHOWN)
-                whole.values, painted = table.mean_colours(parts, whole.labels["regions"], channels, pool.map), True
+                whole.values, painted = table.mean_colours(rows, whole.labels["regions"], channels), True
         shown = [whole, *crops]
         samples = [view.values[view.any_labels != 0] for view in shown if view.values is not None]
         display = pictures.Display.fit(info, samples or [np.empty((0, 1))])

@@ -10,7 +10,7 @@ import imagecodecs
 import numpy as np
 
 from pipeline.errors import UserError
-from pipeline.geometry import Box, Grid, vec
+from pipeline.geometry import Box, Grid, Vec, ceil_div, vec
 from pipeline.results.omezarr import ABSENT
 
 
@@ -38,13 +38,13 @@ class Labels:
             self.dtype, self.tile = np.dtype(array["dtype"]), vec(array["chunks"])
         self.tiles = Grid(self.shape, self.tile)
 
-    def read(self, box: Box, each: Callable[..., Any] = map) -> np.ndarray:
-        """The labels of a box, as (z, y, x). `each` may be a thread pool's map."""
-        out = np.zeros(box.shape, self.dtype)
-        list(each(partial(self._paste, box, out), self.tiles.overlapping(box)))
+    def read(self, box: Box, each: Callable[..., Any] = map, stride: int = 1) -> np.ndarray:
+        """A box as (z, y, x), with every `stride`th row and column. `each` may be a thread pool's map."""
+        out = np.zeros((box.shape[0], *(ceil_div(side, stride) for side in box.shape[1:])), self.dtype)
+        list(each(partial(self._paste, box, (1, stride, stride), out), self.tiles.overlapping(box)))
         return out
 
-    def _paste(self, box: Box, out: np.ndarray, index: int) -> None:
+    def _paste(self, box: Box, steps: Vec, out: np.ndarray, index: int) -> None:
         try:
             data = self._decode(index)
         except FileNotFoundError:  # tiles of zeros are not stored
@@ -54,7 +54,10 @@ class Labels:
         if data:
             place = self.tiles.box(index)
             tile = np.frombuffer(data, self.dtype).reshape(self.tile)
-            out[(place & box).within(box).slices] = tile[(place & box).within(place).slices]
+            shared = (place & box).within(box)
+            to = Box(vec(map(ceil_div, shared.start, steps)), vec(map(ceil_div, shared.stop, steps)))
+            first = np.multiply(to.start, steps) + box.start - place.start
+            out[to.slices] = tile[tuple(map(slice, first, (place & box).within(place).stop, steps))]
 
     def _decode(self, index: int) -> bytes | None:
         position = self.tiles.position(index)

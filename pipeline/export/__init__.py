@@ -1,0 +1,56 @@
+"""Export a layer of a result, in the format that the file's name asks for. Every writer streams."""
+
+import os
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
+from pathlib import Path
+
+from pipeline.errors import UserError
+from pipeline.export.part import Options, Part
+from pipeline.files import PARTIAL
+from pipeline.results.result import Result
+
+# Each ending's module. It has `write(part, path)`, which returns a few words on what it wrote.
+_WRITERS = {
+    **dict.fromkeys((".geojson", ".geojson.gz"), "geojson"),
+    ".gpkg": "geopackage",
+    **dict.fromkeys((".ome.tif", ".ome.tiff", ".tif", ".tiff"), "tiff"),
+    ".csv": "table",
+}
+
+
+def export(result: Result, layer: str, to: Path, options: Options) -> str:
+    """The file appears whole or not at all. Returns a few words on what it holds."""
+    name = next((name for ending, name in _WRITERS.items() if to.name.lower().endswith(ending)), None)
+    if name is None:
+        raise UserError(f"{to} should end in one of {', '.join(_WRITERS)}")
+    if name in ("tiff", "table"):
+        if options.simplify or options.split or options.min_hole:
+            raise UserError(f"--simplify, --min-hole and --split are for outlines, which {to} does not hold")
+        if options.min_area and layer != "regions":
+            raise UserError(f"--min-area is for regions or outlines, and {to} would hold neither")
+    _check_target(result, to)
+    writer = import_module(f"{__name__}.{name}")
+    if name == "geopackage" and to.exists():
+        writer.check_replaceable(to, layer)
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+        part = Part(result, layer, options, pool.map)
+        try:
+            to.parent.mkdir(parents=True, exist_ok=True)
+            staging = tempfile.TemporaryDirectory(PARTIAL, ".", to.parent)  # GDAL goes by a file's name
+        except OSError as error:
+            raise UserError(f"cannot write {to}: {error.strerror}") from error
+        with staging as folder:
+            written = writer.write(part, Path(folder, to.name))
+            os.replace(Path(folder, to.name), to)
+    return written
+
+
+def _check_target(result: Result, to: Path) -> None:
+    config = result.summary["config"]
+    inputs = (config["input"]["path"], config.get("mask"), config.get("svm", {}).get("annotations"))
+    if str(to.resolve()) in inputs:
+        raise UserError(f"{to} is an input of the run in {result.path}: choose another name")
+    if to.is_dir():
+        raise UserError(f"{to} is a folder: name a file")

@@ -1,0 +1,98 @@
+"""The features of a part, in batches: in each plane, one for each region or for each dissolved cluster or class."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import shapely
+
+from pipeline.errors import UserError
+from pipeline.export.part import Part
+from pipeline.export.trace import Tracer
+from pipeline.geometry import ceil_div
+
+MOST_CORNERS = 10_000_000  # in the outlines that are not finished yet, which is all of a dissolved layer
+_TRACED_AT_ONCE = 2**22  # pixels
+
+
+@dataclass(frozen=True)
+class Batch:
+    plane: int
+    shapes: np.ndarray  # of MultiPolygons
+    columns: dict[str, np.ndarray]
+
+
+def column_names(part: Part) -> list[str]:
+    """The numbers that a feature carries. The table's positions are left out, since they are in other coordinates."""
+    if part.layer != "regions":
+        return ["label", "size"]
+    return [name for name in part.rows.dtypes if not name.startswith(("centroid_", "min_", "max_"))]
+
+
+def named_by(part: Part) -> tuple[str, str]:
+    """The column that gives a feature its name and colour, and the layer whose legend has them."""
+    if part.layer != "regions":
+        return "label", part.layer
+    return ("class", "classes") if "class" in part.rows.dtypes else ("cluster", "clusters")
+
+
+def features(part: Part) -> Iterator[Batch]:
+    options, regions = part.options, part.layer == "regions"
+    # The patches that wait for others of their label, and the row after which none can follow.
+    labels, shapes, last_rows = np.empty(0, np.int64), np.empty(0, object), np.empty(0, np.int64)
+    for z, row, open_corners, new_labels, new_shapes in _patches(part):
+        if regions:
+            found = part.rows.take(new_labels, ["size", "max_y"])
+            sizes, ends = found["size"], np.minimum(found["max_y"], part.box.stop[1] - 1)
+        else:
+            sizes, ends = shapely.area(new_shapes), np.full(len(new_labels), part.box.stop[1] - 1)
+        kept = sizes >= options.min_area
+        labels, shapes, last_rows = (
+            np.concatenate([old, new[kept]])
+            for old, new in ((labels, new_labels), (shapes, new_shapes), (last_rows, ends))
+        )
+        if not options.force and open_corners + shapely.get_num_coordinates(shapes).sum() > MOST_CORNERS:
+            raise UserError(
+                f"the outlines of the {part.layer} pass the limit of {MOST_CORNERS:,} corners, more than a viewer "
+                "draws: export a part with --roi, drop specks with --min-area and --min-hole, or pass --force"
+            )
+        ready = (last_rows < row) | options.split
+        if ready.any():
+            yield _batch(part, z, labels[ready], shapes[ready])
+            labels, shapes, last_rows = labels[~ready], shapes[~ready], last_rows[~ready]
+
+
+def _patches(part: Part) -> Iterator[tuple[int, int, int, np.ndarray, np.ndarray]]:
+    """For each strip: its plane and last row, the corners still open, and the ended patches in label order."""
+    _, height, width = part.box.shape
+    rows = ceil_div(_TRACED_AT_ONCE, width)
+    for z, y, strip in part.strips():
+        if y == 0:
+            tracer = Tracer(width, part.options.min_hole)
+        if y + len(strip) == height:
+            strip = np.pad(strip, ((0, 1), (0, 0)))
+        for start in range(0, len(strip), rows):
+            labels, shapes = tracer.add(strip[start : start + rows])
+            order, row = np.argsort(labels), part.box.start[1] + y + min(start + rows, len(strip)) - 1
+            yield z, row, len(tracer.open_corners), labels[order], shapes[order]
+
+
+def _batch(part: Part, z: int, labels: np.ndarray, patches: np.ndarray) -> Batch:
+    order = np.argsort(labels, kind="stable")
+    labels = labels[order]
+    first = (np.diff(labels, prepend=0) != 0) | part.options.split
+    shapes = shapely.multipolygons(patches[order], indices=np.cumsum(first) - 1)
+    if part.layer == "regions":
+        columns = part.rows.take(labels[first], column_names(part))
+    else:
+        columns = {"label": labels[first], "size": shapely.area(shapes).astype(np.int64)}
+    if part.options.simplify:
+        shapes = shapely.simplify(shapes, part.options.simplify)
+    matrix = part.transform
+    shapes = shapely.transform(shapes, lambda xy: xy[:, :1] * matrix[:, 0] + xy[:, 1:] * matrix[:, 1] + matrix[:, 2])
+    if part.options.simplify:
+        broken = ~shapely.is_valid(shapes)
+        shapes[broken] = shapely.make_valid(shapes[broken], method="structure", keep_collapsed=False)
+        single = shapely.get_type_id(shapes) == shapely.GeometryType.POLYGON
+        shapes[single] = shapely.multipolygons(shapes[single, None])
+    return Batch(part.plane(z), shapely.orient_polygons(shapes), columns)

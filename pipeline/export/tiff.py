@@ -1,0 +1,77 @@
+"""Labels as a tiled TIFF with a pyramid: OME-TIFF, GeoTIFF on the input's grid, or plain."""
+
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tifffile
+
+from pipeline.errors import UserError
+from pipeline.export.part import Part, geo_module
+from pipeline.geometry import ceil_div
+from pipeline.results.omezarr import TOP_SIDE
+from pipeline.results.rows import column
+
+_TILE = 256
+
+
+def write(part: Part, path: Path) -> str:
+    image, dtype, (depth, height, width) = part.image, part.labels.dtype, part.box.shape
+    ome = path.stem.lower().endswith(".ome")
+    if ome and dtype.itemsize > 4:
+        raise UserError(
+            f"OME-TIFF has no 64-bit integers, which these labels need: name a .tif in place of {path.name}"
+        )
+    rasterio = geo_module("rasterio", "a GeoTIFF") if image.transform and not ome else None
+    # Outside OME-TIFF, a further page of a stack would be taken for a plane.
+    levels = ((max(height, width) - 1) // TOP_SIDE).bit_length() if ome or depth == 1 else 0
+    options = {"dtype": dtype, "tile": (_TILE, _TILE), "compression": "zlib", "photometric": "minisblack"}
+    options |= {"compressionargs": {"level": 3}, "buffersize": 2**26}
+    first = {"metadata": _ome_metadata(part), "subifds": levels} if ome else {"metadata": None}
+    if rasterio and part.legend and dtype == np.uint8:
+        options |= {"photometric": "palette", "colormap": _colour_map(part)}
+    kept = _large_regions(part) if part.options.min_area else None
+    with tifffile.TiffWriter(path, bigtiff=part.box.size * dtype.itemsize > 2**31, ome=ome) as tiff:
+        for level in range(levels + 1):
+            shape = (depth, ceil_div(height, 2**level), ceil_div(width, 2**level))[-image.ndim :]
+            role = {"metadata": None, "subfiletype": 1} if level else first
+            tiff.write(_tiles(part, 2**level, kept), shape=shape, **options, **role)
+    if rasterio:
+        unplaced = warnings.catch_warnings(action="ignore", category=rasterio.errors.NotGeoreferencedWarning)
+        with unplaced, rasterio.open(path, "r+") as dataset:
+            dataset.transform, dataset.nodata = rasterio.Affine(*part.transform.flat), 0
+            if image.crs:
+                dataset.crs = image.crs
+    return f"{' x '.join(map(str, part.box.shape[-image.ndim :]))} pixels of {dtype}"
+
+
+def _tiles(part: Part, stride: int, kept: np.ndarray | None) -> Iterator[np.ndarray]:
+    for _, _, strip in part.strips(stride=stride):
+        strip = strip if kept is None else strip * kept[strip]
+        for y in range(0, len(strip), _TILE):
+            for x in range(0, strip.shape[1], _TILE):
+                yield strip[y : y + _TILE, x : x + _TILE]
+
+
+def _large_regions(part: Part) -> np.ndarray:
+    return np.concatenate([[False], *(column(file, "size") >= part.options.min_area for file in part.rows.parts)])
+
+
+def _colour_map(part: Part) -> np.ndarray:
+    colours = np.zeros((256, 3), np.uint16)
+    colours[list(part.legend)] = [category.colour for category in part.legend.values()]
+    return colours.T * 257
+
+
+def _ome_metadata(part: Part) -> dict[str, Any]:
+    """With a pixel size, each plane also says how far its first corner is from that of the uncropped image."""
+    image, depth = part.image, part.box.shape[0]
+    metadata: dict[str, Any] = {"axes": image.axes.upper(), "Name": part.layer, "Plane": {}}
+    corner = np.add(image.origin, part.box.start)[-image.ndim :]
+    for axis, size, start in zip(image.axes.upper(), image.pixel_size or (), corner, strict=False):
+        places = (start + np.arange(depth) * (axis == "Z")) * size
+        metadata[f"PhysicalSize{axis}"] = size
+        metadata["Plane"] |= {f"Position{axis}": places.tolist(), f"Position{axis}Unit": ["µm"] * depth}
+    return metadata

@@ -1,0 +1,55 @@
+"""Read the numbers of the region table by label, a part and a column at a time."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from pipeline.errors import UserError
+
+
+class Rows:
+    def __init__(self, table: Path, each: Callable[..., Any] = map) -> None:
+        """`each` may be a thread pool's map."""
+        self.parts = sorted(table.glob("*.parquet"))
+        if not self.parts:
+            raise UserError(f"{table} is missing")
+        self._each = each
+
+    @cached_property
+    def dtypes(self) -> dict[str, np.dtype]:
+        """The columns that hold numbers."""
+        fields = pq.read_schema(self.parts[0])
+        return {
+            field.name: np.dtype(field.type.to_pandas_dtype()) for field in fields if pa.types.is_primitive(field.type)
+        }
+
+    @cached_property
+    def _firsts(self) -> np.ndarray:
+        return np.cumsum([1, *self._each(lambda part: pq.read_metadata(part).num_rows, self.parts)])
+
+    def take(self, labels: np.ndarray, names: Sequence[str]) -> dict[str, np.ndarray]:
+        """Columns for labels that are in ascending order."""
+        labels, firsts = labels.astype(np.int64), self._firsts
+        ends = np.searchsorted(labels, firsts)
+        if ends[-1] < len(labels):
+            raise UserError(f"{self.parts[0].parent} is damaged: it has no row for region {labels[-1]}")
+        out = {name: np.empty(len(labels), self.dtypes[name]) for name in names}
+
+        def fill(index: int) -> None:
+            here = slice(ends[index], ends[index + 1])
+            for name in names:
+                out[name][here] = column(self.parts[index], name)[labels[here] - firsts[index]]
+
+        list(self._each(fill, np.flatnonzero(np.diff(ends))))
+        return out
+
+
+def column(part: Path, name: str) -> np.ndarray:
+    chunks = pq.ParquetFile(part, memory_map=True).read([name], use_threads=False).column(0).chunks
+    arrays = [np.from_dlpack(chunk) for chunk in chunks]  # `to_numpy` would import pandas
+    return arrays[0] if len(arrays) == 1 else np.concatenate([np.empty(0, np.uint8), *arrays])
