@@ -8,9 +8,8 @@
 // chosen by address: at every step the lanes of a warp read different banks.
 
 #define WORDS ((CHANNELS + 1) / 2)
-#define TALLY (CHANNELS / 2)  // the upper half of this word of the sums counts a line's pixels and their places
-#define ONE_PIXEL 512         // a tally is count * ONE_PIXEL + the sum of places
-#define HOLE 0xffffu          // the first feature of a pixel that does not count: far from all others, even wrapped
+#define ONE_PIXEL 512  // a line's tally is its count of pixels times this, plus the sum of their places
+#define HOLE 0xffffu   // the first feature of a pixel that does not count: far from all others, even wrapped
 #define CELLS (HELD_Z * HELD_Y * HELD_X)
 #define HALF_LENGTHS ((AXES == 3 ? RADIUS_Y + 1 : 1) * (RADIUS_X + 1))
 #define STRIDE (AXES == 3 ? HELD_Y * HELD_X : HELD_X)
@@ -34,46 +33,43 @@ FUNCTION void load_words(LOCAL const Cell* cell, u32* words) {
     }
 }
 
-// Add `value` to `total` if `inside` is not 0, `stray` is 0 and `distance` is under `limit`. From C, NVIDIA's compiler
-// makes selects of this, and the loop grows by a third.
-FUNCTION void add_if(u32* total, u32 value, u32 inside, u32 stray, int distance, int limit) {
+// Add `value` to `total` if `stray` is 0 and `distance` is under `limit`. From C, NVIDIA's compiler makes selects of
+// this, and the loop grows by a third.
+FUNCTION void add_if(u32* total, u32 value, u32 stray, u32 distance, u32 limit) {
 #ifdef HAS_PTX
-    asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; setp.eq.and.u32 p, %3, 0, p; setp.lt.and.s32 p, %4, %5, p;"
-        "  @p add.u32 %0, %0, %1; }"
-        : "+r"(*total) : "r"(value), "r"(inside), "r"(stray), "r"(distance), "r"(limit));
+    asm("{ .reg .pred p; setp.eq.u32 p, %2, 0; setp.lt.and.u32 p, %3, %4, p; @p add.u32 %0, %0, %1; }"
+        : "+r"(*total) : "r"(value), "r"(stray), "r"(distance), "r"(limit));
 #else
-    if (inside && !stray && distance < limit) *total += value;
+    if (!stray && distance < limit) *total += value;
 #endif
 }
 
-// Add a pixel to the sums if it is `inside` the window and in range. Each half of `shifted` is a feature's difference
-// from the centre, plus RANGE. One that is negative borrows from its neighbour, but then the pixel is out anyway.
-FUNCTION void add_pixel(const u32* shifted, u32 inside, int place, u32* totals) {
-    u32 stray = 0;
-    int distance = 0, limit = (1 - CHANNELS) * RANGE * RANGE;
-    if (CHANNELS == 1) {
-        distance = magnitude(shifted[0] - RANGE), limit = RANGE;
-    } else {
+// Add a pixel to the sums, unless it is `outside` the window or out of range. Each half of `shifted` is a feature's
+// difference from the centre, plus RANGE. One that is negative borrows from its neighbour, but then the pixel is out.
+FUNCTION void add_pixel(const u32* shifted, u32 outside, int place, u32* totals, u32* tally) {
+    u32 stray = outside, distance = shifted[0] - 1, limit = 2 * RANGE - 1;
+    if (CHANNELS > 1) {
+        u32 any = 0;
+        distance = CHANNELS * RANGE * RANGE, limit = RANGE * RANGE;
 #pragma unroll
         for (int w = 0; w < WORDS; w += 2) {
             u32 second = w + 1 < WORDS ? shifted[w + 1] : 0, bytes = shifted[w] + (second << 8);
-            stray |= shifted[w] | second;
+            any |= shifted[w] | second;
             // As signed bytes these are d + 64 and d - 64, whose product is d * d - 64 * 64. An unused byte adds 0.
             distance = dot_bytes(bytes, bytes + 0x80808080u, distance);
         }
+        stray |= any & 0xff80ff80u;
     }
 #pragma unroll
-    for (int w = 0; w <= TALLY; w++) {
-        u32 value = (w < WORDS ? shifted[w] : 0) + (w == TALLY ? (u32)(ONE_PIXEL + place) << 16 : 0);
-        add_if(&totals[w], value, inside, stray & 0xff80ff80u, distance, limit);
-    }
+    for (int w = 0; w < WORDS; w++) add_if(&totals[w], shifted[w], stray, distance, limit);
+    add_if(tally, ONE_PIXEL + place, stray, distance, limit);
 }
 
 FUNCTION void sum_window(LOCAL const Cell* tile, LOCAL const u8* half_lengths, Vec pixel, const Centre* centre,
                          Sums* sums) {
-    u32 shift[WORDS], totals[TALLY + 1];
+    u32 shift[WORDS], totals[WORDS];
 #pragma unroll
-    for (int w = 0; w <= TALLY; w++) totals[w] = 0;
+    for (int w = 0; w < WORDS; w++) totals[w] = 0;
 #pragma unroll
     for (int c = 0; c < CHANNELS; c++) {
         u32 field = (u32)(RANGE - centre->feature[c]) << 16 * (c % 2);
@@ -93,7 +89,7 @@ FUNCTION void sum_window(LOCAL const Cell* tile, LOCAL const u8* half_lengths, V
         int entry = min(magnitude(16 * (first.x + column) - centre->at.x), RADIUS_X);
         if (AXES == 3) entry += (RADIUS_X + 1) * min(magnitude(16 * (first.y + row) - centre->at.y), RADIUS_Y);
         int reach = half_lengths[entry];
-        u32 inside = ((1u << window_stop(along, reach)) - 1) & (~0u << window_start(along, reach));
+        u32 outside = ~0u << window_stop(along, reach) | ~(~0u << window_start(along, reach)), tally = 0;
 
         LOCAL const Cell* cell = tile + (corner.z * HELD_Y + corner.y + row) * HELD_X + x;
 #pragma unroll
@@ -102,10 +98,9 @@ FUNCTION void sum_window(LOCAL const Cell* tile, LOCAL const u8* half_lengths, V
             load_words(cell + place * STRIDE, shifted);
 #pragma unroll
             for (int w = 0; w < WORDS; w++) shifted[w] += shift[w];
-            add_pixel(shifted, inside & 1u << place, place, totals);
+            add_pixel(shifted, outside & 1u << place, place, totals, &tally);
         }
-        int tally = totals[TALLY] >> 16, found = tally / ONE_PIXEL;
-        totals[TALLY] &= 0xffff;
+        int found = tally / ONE_PIXEL;
         count += found, columns += found * column, rows += found * row, places += tally % ONE_PIXEL;
     }
 

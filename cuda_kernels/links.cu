@@ -1,8 +1,10 @@
 // The region rule. docs/algorithm.md explains why these rounds give the links of the sorted order.
 // Constants: CHANNELS, AXES (2 or 3).
 //
-// A region is named by its first pixel, and the arrays `sizes`, `on_rim`, `best` and `target` are indexed by that name.
-// A size of `min_size` or more only says that the region is settled. An edge's number is its index in `links`.
+// A region is named by its first pixel, which indexes `nodes`. An edge's number is its index in `links`.
+//
+// Each group owns a tile of the field, and the stretch of `edges` that lists the tile's live edges; `counts` has their
+// number. A round is bound by scattered reads of nodes, so it matters that a node is one read and that a group's are near.
 
 #define NO_KEY (~(u64)0)
 #define HEAVY ((u64)1 << 31)
@@ -12,13 +14,19 @@
 #define HEAVY_COUNT 1
 
 typedef struct ALIGNED(16) {
+    u64 best;  // the key of the lowest edge offered in this round
+    int mass;  // 2 * size, plus 1 on the rim; 0 once it is part of `next`. From 2 * min_size it only says "settled".
+    int next;  // the region across its lowest edge, or -1 at the end of a chain
+} Node;
+
+typedef struct ALIGNED(16) {
     u64 key;  // weight << 32 | number
     int a, b;
 } Edge;
 
 typedef struct {
     u64 weight;
-    u64 slot;  // in the list of edges
+    u64 slot;  // in `edges`
 } HeavyEdge;
 
 FUNCTION int stride(Vec shape, int axis) { return axis == AXES - 1 ? 1 : axis == AXES - 2 ? shape.x : shape.x * shape.y; }
@@ -36,17 +44,6 @@ FUNCTION u64 weigh(GLOBAL const int* filtered, i64 plane, int p, int q) {
         weight += difference * difference;
     }
     return weight;
-}
-
-// The first of `wanted` slots in a list. All threads of a group call it, and it costs the group one global atomic.
-FUNCTION int reserve(LOCAL int* group_slots, GLOBAL int* count, int wanted) {
-    if (THREAD == 0) group_slots[0] = 0;
-    BARRIER();
-    int mine = wanted ? ATOMIC_ADD(&group_slots[0], wanted) : 0;
-    BARRIER();
-    if (THREAD == 0 && group_slots[0]) group_slots[1] = ATOMIC_ADD(count, group_slots[0]);
-    BARRIER();
-    return group_slots[1] + mine;
 }
 
 // `weights` has an entry for each edge's number. It is HEAVY where the weight is that or more, or there is no edge.
@@ -83,40 +80,54 @@ FUNCTION bool tops_a_square(GLOBAL const u32* weights, Vec shape, int pixel, int
     return false;
 }
 
-// `sizes` and `on_rim` start as zeros.
-KERNEL measure_regions(GLOBAL const int* RESTRICT parent, Vec shape, Vec inside_start, Vec inside_shape, int min_size,
-                       GLOBAL int* sizes, GLOBAL u8* on_rim, GLOBAL u64* best) {
-    if (ITEM >= volume(shape) || parent[ITEM] < 0) return;
-    const int region = parent[ITEM];
-    if (region == ITEM) best[region] = NO_KEY;
-    if (sizes[region] < min_size) ATOMIC_ADD(&sizes[region], 1);
-    if (!contains(inside_shape, minus(unravel(ITEM, shape), inside_start))) on_rim[region] = 1;
+KERNEL start_nodes(GLOBAL const int* RESTRICT parent, int count, GLOBAL Node* RESTRICT nodes) {
+    const Node node = {NO_KEY, 0, -1};
+    if (ITEM < count && parent[ITEM] == ITEM) nodes[ITEM] = node;
 }
 
-// List the edges that may yet become links. A weight too large for a key is listed in `heavy`.
-KERNEL list_edges(GLOBAL const int* RESTRICT filtered, GLOBAL const u32* RESTRICT weights,
-                  GLOBAL const int* RESTRICT parent, GLOBAL const int* RESTRICT sizes, Vec shape, int min_size,
-                  GLOBAL Edge* RESTRICT edges, GLOBAL HeavyEdge* heavy, GLOBAL int* state, int count_at) {
-    SHARED int group_slots[2];
-    const int a = ITEM < volume(shape) ? parent[ITEM] : -1;
-    const Vec at = unravel(ITEM, shape);
-    int nexts[AXES], wanted = 0;
-    for (int axis = 0; axis < AXES; axis++) {
-        int next = a < 0 ? -1 : neighbour(ITEM, at, shape, axis), b = next < 0 ? -1 : parent[next];
-        bool matters = b >= 0 && a != b && min(sizes[a], sizes[b]) < min_size && !tops_a_square(weights, shape, ITEM, axis);
-        nexts[axis] = matters ? next : -1;
-        wanted += matters;
-    }
-    int slot = reserve(group_slots, &state[count_at], wanted);
-    for (int axis = 0; axis < AXES; axis++) {
-        if (nexts[axis] < 0) continue;
-        const u64 weight = weights[ITEM * AXES + axis];
-        if (weight == HEAVY) {
-            HeavyEdge entry = {weigh(filtered, volume(shape), ITEM, nexts[axis]), (u64)slot};
-            heavy[ATOMIC_ADD(&state[HEAVY_COUNT], 1)] = entry;
+KERNEL measure_regions(GLOBAL const int* RESTRICT parent, Vec shape, Vec inside_start, Vec inside_shape, int min_size,
+                       GLOBAL Node* nodes) {
+    if (ITEM >= volume(shape) || parent[ITEM] < 0) return;
+    GLOBAL int* mass = &nodes[parent[ITEM]].mass;
+    if (*mass >= 2 * min_size) return;
+    ATOMIC_ADD(mass, 2);
+    if (!contains(inside_shape, minus(unravel(ITEM, shape), inside_start))) ATOMIC_OR(mass, 1);
+}
+
+// List the edges that may yet become links. `tiles` is how many tiles there are along each axis.
+KERNEL list_edges(GLOBAL const u32* RESTRICT weights, GLOBAL const int* RESTRICT parent, Vec shape, Vec tile, Vec tiles,
+                  GLOBAL Edge* RESTRICT edges, GLOBAL int* RESTRICT counts, int room, GLOBAL const Node* RESTRICT nodes,
+                  int min_size, GLOBAL int* state, int count_at) {
+    SHARED int listed;
+    if (THREAD == 0) listed = 0;
+    BARRIER();
+    const Vec place = unravel(GROUP, tiles), origin = vec(place.z * tile.z, place.y * tile.y, place.x * tile.x);
+    for (int i = THREAD; i < volume(tile); i += THREADS) {
+        const Vec at = plus(origin, unravel(i, tile));
+        const int pixel = ravel(at, shape), a = contains(shape, at) ? parent[pixel] : -1;
+        for (int axis = 0; axis < AXES && a >= 0; axis++) {
+            const int next = neighbour(pixel, at, shape, axis), b = next < 0 ? -1 : parent[next];
+            if (b < 0 || a == b || tops_a_square(weights, shape, pixel, axis)) continue;
+            if (min(nodes[a].mass, nodes[b].mass) >= 2 * min_size) continue;
+            const u64 weight = weights[pixel * AXES + axis];
+            const Edge edge = {weight << 32 | (u32)(pixel * AXES + axis), a, b};
+            edges[(i64)GROUP * room + ATOMIC_ADD(&listed, 1)] = edge;
+            if (weight == HEAVY) ATOMIC_ADD(&state[HEAVY_COUNT], 1);
         }
-        Edge edge = {weight << 32 | (u32)(ITEM * AXES + axis), a, parent[nexts[axis]]};
-        edges[slot++] = edge;
+    }
+    BARRIER();
+    if (THREAD == 0) counts[GROUP] = listed, ATOMIC_ADD(&state[count_at], listed);
+}
+
+// List the weights that are too large for a key. `found` starts as 0.
+KERNEL find_heavy_edges(GLOBAL const Edge* edges, GLOBAL const int* counts, int room, GLOBAL const int* filtered,
+                        Vec shape, GLOBAL HeavyEdge* heavy, GLOBAL int* found) {
+    for (int e = THREAD; e < counts[GROUP]; e += THREADS) {
+        const u64 slot = (u64)GROUP * room + e, key = edges[slot].key;
+        if (key >> 32 != HEAVY) continue;
+        const int pixel = (u32)key / AXES, next = pixel + stride(shape, (u32)key % AXES);
+        const HeavyEdge entry = {weigh(filtered, volume(shape), pixel, next), slot};
+        heavy[ATOMIC_ADD(found, 1)] = entry;
     }
 }
 
@@ -126,69 +137,63 @@ KERNEL rank_heavy_edges(GLOBAL const HeavyEdge* heavy, int count, GLOBAL Edge* e
 }
 
 // A round, step 1: keep the edges that still leave a small region, and offer each to its small ends.
-KERNEL offer_edges(GLOBAL const Edge* RESTRICT edges, GLOBAL const int* RESTRICT parent, GLOBAL const int* RESTRICT sizes,
-                   int min_size, GLOBAL Edge* RESTRICT kept, GLOBAL u64* best, GLOBAL int* state, int count_at) {
-    SHARED int group_slots[2];
-    const int count = state[count_at - 1];
-    for (int first = GROUP * THREADS; first < count; first += GROUPS * THREADS) {
+KERNEL offer_edges(GLOBAL Edge* edges, GLOBAL int* counts, int room, GLOBAL Node* nodes, int min_size, GLOBAL int* state,
+                   int count_at) {
+    SHARED int kept;
+    const int count = counts[GROUP];
+    edges += (i64)GROUP * room;
+    if (THREAD == 0) kept = 0;
+    for (int first = 0; first < count; first += THREADS) {
         Edge edge = {0, 0, 0};
-        bool matters = false;
-        if (first + THREAD < count) {
-            edge = edges[first + THREAD];
-            edge.a = parent[edge.a], edge.b = parent[edge.b];
-            if (edge.a != edge.b) {
-                bool small_a = sizes[edge.a] < min_size, small_b = sizes[edge.b] < min_size;
-                if (small_a && edge.key < best[edge.a]) ATOMIC_MIN64(&best[edge.a], edge.key);
-                if (small_b && edge.key < best[edge.b]) ATOMIC_MIN64(&best[edge.b], edge.key);
-                matters = small_a || small_b;
+        if (first + THREAD < count) edge = edges[first + THREAD];
+        MEMORY_BARRIER();  // the list closes up in place, over edges that have been read
+        if (edge.a != edge.b) {
+            Node a = nodes[edge.a], b = nodes[edge.b];
+            if (a.mass == 0) edge.a = a.next, a = nodes[edge.a];
+            if (b.mass == 0) edge.b = b.next, b = nodes[edge.b];
+            if (edge.a != edge.b && min(a.mass, b.mass) < 2 * min_size) {
+                if (a.mass < 2 * min_size && edge.key < a.best) ATOMIC_MIN64(&nodes[edge.a].best, edge.key);
+                if (b.mass < 2 * min_size && edge.key < b.best) ATOMIC_MIN64(&nodes[edge.b].best, edge.key);
+                edges[ATOMIC_ADD(&kept, 1)] = edge;
             }
         }
-        int slot = reserve(group_slots, &state[count_at], matters);
-        if (matters) kept[slot] = edge;
     }
+    BARRIER();
+    if (THREAD == 0 && count) counts[GROUP] = kept, ATOMIC_ADD(&state[count_at], kept);
 }
 
 // Step 2: each small region's lowest edge is a link. Two regions that chose the same edge become one.
-KERNEL choose_edges(GLOBAL const Edge* RESTRICT edges, GLOBAL const u64* RESTRICT best, Vec shape, Vec core_start,
-                    Vec core_shape, GLOBAL int* parent, GLOBAL int* sizes, GLOBAL u8* on_rim, GLOBAL int* target,
-                    GLOBAL u8* links, GLOBAL int* state, int count_at) {
-    for (int e = ITEM; e < state[count_at]; e += GROUPS * THREADS) {
-        const Edge edge = edges[e];
-        const bool by_a = best[edge.a] == edge.key, by_b = best[edge.b] == edge.key;
-        if (!by_a && !by_b) continue;
-        const int number = (int)(u32)edge.key;
-        const bool from_rim = (by_a && on_rim[edge.a]) || (by_b && on_rim[edge.b]);
+KERNEL choose_edges(GLOBAL const Edge* RESTRICT edges, GLOBAL const int* RESTRICT counts, int room, GLOBAL Node* nodes,
+                    Vec shape, Vec core_start, Vec core_shape, GLOBAL u8* RESTRICT links, GLOBAL int* state) {
+    for (int e = THREAD; e < counts[GROUP]; e += THREADS) {
+        const Edge edge = edges[(i64)GROUP * room + e];
+        const Node a = nodes[edge.a], b = nodes[edge.b];
+        const bool by_a = a.best == edge.key, by_b = b.best == edge.key;
+        // A region that is still waiting on the same edge has nothing to add.
+        if (by_a == by_b ? !by_a : by_a ? a.next == edge.b : b.next == edge.a) continue;
+        const int number = (int)(u32)edge.key, on_rim = ((by_a ? a.mass : 0) | (by_b ? b.mass : 0)) & 1;
         links[number] = 1;
-        if (from_rim && contains(core_shape, minus(unravel(number / AXES, shape), core_start))) state[IN_DOUBT] = 1;
-        if (by_b) target[edge.b] = edge.a;
-        if (by_a) target[edge.a] = by_b ? -1 : edge.b;
-        if (by_a && by_b) {
-            parent[edge.b] = edge.a;
-            sizes[edge.a] += sizes[edge.b];
-            sizes[edge.b] = 0;
-            on_rim[edge.a] = from_rim;
-        }
+        if (on_rim && contains(core_shape, minus(unravel(number / AXES, shape), core_start))) state[IN_DOUBT] = 1;
+        if (by_b) nodes[edge.b].next = edge.a;
+        if (by_a) nodes[edge.a].next = by_b ? -1 : edge.b;
+        if (by_a && by_b) nodes[edge.a].mass = (a.mass & ~1) + (b.mass & ~1) + on_rim, nodes[edge.b].mass = 0;
     }
-}
-
-FUNCTION void settle(int region, GLOBAL const int* target, int min_size, GLOBAL int* sizes) {
-    int total = sizes[region];
-    for (int along = target[region]; along >= 0 && total < min_size;) {
-        total += sizes[along];
-        if (total < min_size) along = target[along];
-    }
-    if (total >= min_size) sizes[region] = min_size;
 }
 
 // Step 3: a region is settled if its chain of lowest edges holds `min_size` pixels. Meeting a region that another
-// thread has just settled only shortens the walk.
-KERNEL settle_regions(GLOBAL const Edge* RESTRICT edges, GLOBAL const int* RESTRICT target, int min_size, GLOBAL int* sizes,
-                      GLOBAL u64* best, GLOBAL const int* state, int count_at) {
-    for (int e = ITEM; e < state[count_at]; e += GROUPS * THREADS) {
-        const Edge edge = edges[e];
-        const bool by_a = best[edge.a] == edge.key, by_b = best[edge.b] == edge.key;
-        if (by_a) best[edge.a] = NO_KEY;
-        if (by_b) best[edge.b] = NO_KEY;
-        if (by_a || by_b) settle(by_a ? edge.a : edge.b, target, min_size, sizes);
+// thread has just settled only shortens the walk. A region that waits keeps its lowest edge; one that grew seeks anew.
+KERNEL settle_regions(GLOBAL const Edge* RESTRICT edges, GLOBAL const int* RESTRICT counts, int room, GLOBAL Node* nodes,
+                      int min_size) {
+    for (int e = THREAD; e < counts[GROUP]; e += THREADS) {
+        const Edge edge = edges[(i64)GROUP * room + e];
+        const bool by_a = nodes[edge.a].best == edge.key;
+        if (!by_a && nodes[edge.b].best != edge.key) continue;
+        GLOBAL Node* region = &nodes[by_a ? edge.a : edge.b];
+        Node along = *region;
+        const bool grew = along.next < 0;
+        int size = along.mass >> 1;
+        while (size < min_size && along.next >= 0) along = nodes[along.next], size += along.mass >> 1;
+        if (size >= min_size) region->mass = 2 * min_size;
+        if (size >= min_size || grew) region->best = NO_KEY;
     }
 }

@@ -29,6 +29,7 @@ typedef long i64;
 #define GROUP ((int)get_group_id(0))
 #define GROUPS ((int)get_num_groups(0))
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE)
+#define MEMORY_BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 
 // NVIDIA_PTX is the compute capability, such as 90, where the compiler is NVIDIA's and takes inline PTX.
 #if NVIDIA_PTX >= 70
@@ -52,6 +53,7 @@ FUNCTION bool any_lane(bool condition) {
 #define ATOMIC_ADD(address, value) atomic_add(address, value)
 #define ATOMIC_MIN(address, value) atomic_min(address, value)
 #define ATOMIC_MAX(address, value) atomic_max(address, value)
+#define ATOMIC_OR(address, value) atomic_or(address, value)
 #define ATOMIC_CAS(address, expected, value) atomic_cmpxchg(address, expected, value)
 #define ATOMIC_ADD64(address, value) atom_add((GLOBAL u64*)(address), (u64)(value))
 #define ATOMIC_MIN64(address, value) atom_min((GLOBAL u64*)(address), (u64)(value))

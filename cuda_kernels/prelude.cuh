@@ -23,6 +23,7 @@ typedef long long i64;
 #define GROUP ((int)blockIdx.x)
 #define GROUPS ((int)gridDim.x)
 #define BARRIER() __syncthreads()
+#define MEMORY_BARRIER() __syncthreads()  // orders the group's use of global memory too
 
 // Hints that keep the lanes of a warp in step. No result depends on them.
 #define ANY_LANE(condition) __any_sync(0xffffffffu, condition)
@@ -34,6 +35,7 @@ typedef long long i64;
 #define ATOMIC_ADD(address, value) atomicAdd(address, value)
 #define ATOMIC_MIN(address, value) atomicMin(address, value)
 #define ATOMIC_MAX(address, value) atomicMax(address, value)
+#define ATOMIC_OR(address, value) atomicOr(address, value)
 #define ATOMIC_CAS(address, expected, value) atomicCAS(address, expected, value)
 #define ATOMIC_ADD64(address, value) atomicAdd((u64*)(address), (u64)(value))
 #define ATOMIC_MIN64(address, value) atomicMin((u64*)(address), (u64)(value))

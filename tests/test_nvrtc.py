@@ -1,6 +1,8 @@
 """Every kernel compiles as CUDA. NVRTC needs no GPU, and a run on OpenCL says which programs there are."""
 
+import multiprocessing
 import re
+from concurrent.futures import ProcessPoolExecutor
 from importlib.resources import files
 
 import numpy as np
@@ -37,6 +39,10 @@ def test_every_kernel_compiles_for_cuda(monkeypatch):
 
     sources = [path.read_text() for path in files("cuda_kernels").iterdir() if path.name.endswith(".cu")]
     kernels = {name for source in sources for name in re.findall(r"^KERNEL (\w+)", source, re.MULTILINE)}
-    for architecture in ("sm_75", "sm_90"):
-        cubins = b"".join(compile_cuda(program.source("cuda"), architecture) for program in programs)
-        assert {name for name in kernels if name.encode() not in cubins} == set()
+    # NVRTC exports symbols that crash PoCL's compiler, so it gets a process of its own.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        for architecture in ("sm_75", "sm_90"):
+            cubins = b"".join(
+                pool.submit(compile_cuda, each.source("cuda"), architecture).result() for each in programs
+            )
+            assert {name for name in kernels if name.encode() not in cubins} == set()

@@ -15,7 +15,8 @@ _MAX_RADIUS = 248  # in 1/16 pixel: a line's mask fits 31 bits, and its half len
 _MAX_CHANNELS = 32  # past this the centre, its sums and the pixel no longer fit registers
 _MIN_TILE = 256  # pixels; a smaller tile spends its time on the halo
 _RESERVED = 1024  # bytes of shared memory that a driver keeps for each group
-_PIXELS_PER_THREAD = 12  # with fewer, lanes idle while a tile's last centres converge
+_THREADS = 512  # on a processor; fewer do not hide the latency of shared memory
+_PIXELS_PER_THREAD = 6  # with fewer, lanes idle while a tile's last centres converge
 
 
 @dataclass(frozen=True)
@@ -70,11 +71,11 @@ def choose_tiling(meanshift: MeanShift, channels: int, shared_bytes: int, group_
     # Two groups on a processor hide each other's start and end, but only a roomy tile keeps its lanes busy.
     budgets = [min(shared_bytes, 228 * 1024) // groups - _RESERVED - table_bytes for groups in (2, 1)]
     shared, alone = (_largest_tile(budget // cell_bytes, margin, window, axes) for budget in budgets)
-    tile = shared if math.prod(shared) >= 256 * _PIXELS_PER_THREAD else alone
+    tile, groups = (shared, 2) if math.prod(shared) >= _THREADS * _PIXELS_PER_THREAD else (alone, 1)
     if math.prod(tile) < _MIN_TILE:
         return None
     held = vec(t + m for t, m in zip(tile, margin, strict=True))
-    threads = min(max(math.prod(tile) // _PIXELS_PER_THREAD // 128, 1) * 128, 512, group_threads)
+    threads = min(max(math.prod(tile) // _PIXELS_PER_THREAD // 128, 1) * 128, _THREADS // groups, group_threads)
     return Tiling(tile, halo, held, window, axes, threads, math.prod(held) * cell_bytes)
 
 
