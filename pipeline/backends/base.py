@@ -6,10 +6,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from pipeline.algorithms.context import Context
 from pipeline.algorithms.features import FeatureMap, Pixels
 from pipeline.algorithms.meanshift import MeanShift
 from pipeline.algorithms.runs import WORD, Runs
 from pipeline.algorithms.sums import SumLayout
+from pipeline.algorithms.svm import Kernel, Machine
 from pipeline.backends.device import Device
 from pipeline.geometry import Box, Vec, ceil_div, vec
 
@@ -66,7 +68,7 @@ class Parts:
 
 
 class Backend(Protocol):
-    """Every back end gives the same integers. Many threads share one."""
+    """Every back end gives the same integers, and floats within rounding. Many threads share one."""
 
     device: Device
 
@@ -75,6 +77,8 @@ class Backend(Protocol):
 
     def turn(self) -> AbstractContextManager[object]:
         """Wait for room on the device. The calls below, and the arrays that they return, belong inside one turn."""
+
+    def to_device(self, array: np.ndarray) -> DeviceArray: ...
 
     def to_host(self, array: DeviceArray) -> np.ndarray: ...
 
@@ -92,3 +96,21 @@ class Backend(Protocol):
     def label(
         self, features: Features, filtered: DeviceArray, links: DeviceArray, field: Field, layout: SumLayout
     ) -> Parts: ...
+
+    def nearest(self, points: DeviceArray, centres: np.ndarray, planar: bool) -> tuple[DeviceArray, DeviceArray]:
+        """Each point's nearest centre as int32, the first in a tie, and its squared distance.
+
+        `points` has the features first if `planar`, else last. Of int32 points the distances are exact, in int64.
+        """
+
+    def tally(self, points: DeviceArray, weights: DeviceArray | None, centres: np.ndarray) -> np.ndarray:
+        """The table of `algorithms.kmeans` for planar int32 points."""
+
+    def describe(self, features: Features, box: Box, context: Context) -> DeviceArray:
+        """(feature, pixel) of float32 for a box of the window; 0 where a pixel is masked."""
+
+    def kernel_matrix(self, a: np.ndarray, b: np.ndarray, kernel: Kernel) -> np.ndarray:
+        """Each row of `a` against each row of `b`. Both are float32 or both float64."""
+
+    def predict(self, points: DeviceArray, machine: Machine, dtype: np.dtype) -> np.ndarray:
+        """The class from 0, as uint8, of each column of (feature, point), computed in `dtype`."""

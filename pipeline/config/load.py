@@ -19,7 +19,7 @@ Model = TypeVar("Model", bound=BaseModel)
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
 
 # The keys that name files to read. In a config they are relative to its folder; as overrides, to the working directory.
-INPUT_PATH_KEYS = {"input.path", "mask"}
+INPUT_PATH_KEYS = {"input.path", "mask", "regions_from", "svm.annotations", "svm.model"}
 
 
 def load_config(config: ConfigLike, overrides: Iterable[tuple[str, Any]] = ()) -> Config:

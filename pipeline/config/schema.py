@@ -4,10 +4,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
-from pipeline.config.base import Auto, Index, Number, OutputPath, Positive, Section
+from pipeline.config.base import Auto, Index, InputPath, Number, OutputPath, Positive, Section, stem
 from pipeline.config.compute import ClusterConfig, ComputeConfig
 from pipeline.config.input import InputConfig, MaskSetting
+from pipeline.config.learning import KMeansConfig, SvmConfig
 from pipeline.limits import MAX_MIN_SIZE, MAX_RADIUS
+
+STAGES = ("meanshift", "kmeans", "svm")
+STEM = "{stem}"
 
 
 def _low_before_high(pair: tuple[float, float]) -> tuple[float, float]:
@@ -49,6 +53,9 @@ class Config(Section):
     features: FeaturesConfig = FeaturesConfig()
     mask: MaskSetting = None
     meanshift: MeanShiftConfig | None = None
+    regions_from: InputPath | None = None
+    kmeans: KMeansConfig | None = None
+    svm: SvmConfig | None = None
     output: OutputConfig
     compute: ComputeConfig = ComputeConfig()
     cluster: ClusterConfig = ClusterConfig()
@@ -68,9 +75,41 @@ class Config(Section):
             raise ValueError(f"there is nothing to run: add a section named {' or '.join(STAGES)}")
         return self
 
+    @model_validator(mode="after")
+    def _stages_have_what_they_need(self) -> Self:
+        kmeans, svm = self.kmeans, self.svm
+        if kmeans and kmeans.centres and len(kmeans.centres) != kmeans.clusters:
+            raise ValueError(f"kmeans.init has {len(kmeans.centres)} centres, but kmeans.clusters is {kmeans.clusters}")
+        if svm and not svm.model:
+            if not svm.annotations:
+                raise ValueError("svm needs svm.annotations to train on, or svm.model")
+            if unknown := [name for name in svm.features or () if name not in svm.known_features]:
+                raise ValueError(
+                    f"svm.features holds {unknown[0]}, but {svm.over} have {', '.join(svm.known_features)}"
+                )
+        # A model over regions brings its own mean-shift settings.
+        if not (self.meanshift or self.regions_from or (svm and svm.model)):
+            for name, stage in (("kmeans", kmeans), ("svm", svm)):
+                if stage and stage.over == "regions":
+                    raise ValueError(f"{name}.over is regions, which needs a meanshift section or regions_from")
+        if self.regions_from and not self.learns:
+            raise ValueError("regions_from needs a kmeans or svm section")
+        if self.output.filtered and (self.regions_from or not self.meanshift):
+            raise ValueError("output.filtered needs a meanshift section, and no regions_from")
+        return self
+
+    @property
+    def learns(self) -> bool:
+        return bool(self.kmeans or self.svm)
+
+    @property
+    def inputs(self) -> dict[str, str]:
+        """By key, the paths that k-means and the SVM read, with the stem of this config's one image filled in."""
+        paths = {"regions_from": self.regions_from}
+        if self.svm:
+            paths |= {"svm.model": self.svm.model} if self.svm.model else {"svm.annotations": self.svm.annotations}
+        return {key: path.replace(STEM, stem(str(self.input.path))) for key, path in paths.items() if path}
+
     def resolved(self) -> dict[str, Any]:
         """Every key's value as JSON data, which is itself a config for the same run."""
         return self.model_dump(mode="json", exclude={stage for stage in STAGES if getattr(self, stage) is None})
-
-
-STAGES = ("meanshift",)

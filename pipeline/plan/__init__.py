@@ -8,12 +8,14 @@ import numpy as np
 
 from pipeline.algorithms.chunk import Recipe
 from pipeline.algorithms.features import FeatureMap, Range, Space
+from pipeline.algorithms.fixed_point import FixedPoint
 from pipeline.algorithms.meanshift import RANGE_STEPS, MeanShift
 from pipeline.algorithms.sums import SumLayout
+from pipeline.config.learning import KMeansConfig
 from pipeline.config.schema import Config, FeaturesConfig, MeanShiftConfig
 from pipeline.errors import UserError
 from pipeline.geometry import Grid, Vec
-from pipeline.limits import MAX_FEATURE, MAX_RADIUS
+from pipeline.limits import MAX_FEATURE, MAX_RADIUS, MAX_WINDOW
 from pipeline.plan.sizing import Costs, Hardware, choose_chunk
 from pipeline.plan.survey import survey_ranges
 from pipeline.sources.image import Image, ImageInfo, per_axis
@@ -32,6 +34,11 @@ class Scaling:
         limit = min(MAX_FEATURE, (2**63 - 1) // math.prod(image.shape))
         return FeatureMap(self.space, image.channels, steps_per_unit, limit, self.ranges)
 
+    def fixed_point(self, image: Image) -> FixedPoint:
+        """Raw values that are no small integers have no scale but the one that a survey finds."""
+        surveyed = self.space == "raw" and image.dtype.itemsize > 2
+        return FixedPoint.of(self.space, image.info.channels, survey_ranges(image) if surveyed else self.ranges)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -39,6 +46,8 @@ class Plan:
     scaling: Scaling
     recipe: Recipe | None  # None where mean shift does not run
     chunk: Vec
+    meanshift: MeanShiftConfig | None = None  # of the run's regions, whether it makes them or takes them over
+    kmeans: FixedPoint | None = None
 
     @cached_property
     def chunks(self) -> Grid:
@@ -46,10 +55,32 @@ class Plan:
 
 
 def make_plan(config: Config, image: Image, hardware: Hardware) -> Plan:
-    scaling = choose_scaling(image, config.features)
-    recipe = None if config.meanshift is None else make_recipe(image.info, scaling, config.meanshift)
+    if config.svm or config.regions_from:
+        from pipeline.learning.planning import check_annotations, settle
+
+        scaling, meanshift = settle(config, image)
+        check_annotations(config, image)
+    else:
+        scaling, meanshift = choose_scaling(image, config.features), config.meanshift
+    recipe = make_recipe(image.info, scaling, meanshift) if meanshift and not config.regions_from else None
     chunk = choose_chunk(config.compute.chunk, Costs(image.info, recipe), image.tile, hardware)
-    return Plan(image.info, scaling, recipe, chunk)
+    if math.prod(chunk) > MAX_WINDOW:
+        raise UserError(f"compute.chunk holds {math.prod(chunk):,} pixels, past the limit of {MAX_WINDOW:,}")
+    kmeans = _for_kmeans(config.kmeans, image, scaling) if config.kmeans else None
+    return Plan(image.info, scaling, recipe, chunk, meanshift, kmeans)
+
+
+def _for_kmeans(config: KMeansConfig, image: Image, scaling: Scaling) -> FixedPoint:
+    info = image.info
+    fixed = scaling.fixed_point(image).exact_for(info.channels, math.prod(info.shape))
+    for centre in config.centres or ():
+        if len(centre) != info.channels:
+            raise UserError(f"kmeans.init holds {list(centre)}, but the image has {info.channels} channels")
+        if np.abs(fixed.to_steps(np.array(centre))).max() > fixed.pixels.limit:
+            raise UserError(
+                f"kmeans.init holds {list(centre)}, past the limit of {fixed.pixels.limit * fixed.step:.6g}"
+            )
+    return fixed
 
 
 def choose_scaling(image: Image, config: FeaturesConfig) -> Scaling:

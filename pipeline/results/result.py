@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 FORMAT = 1
 SUMMARY = "run.json"
 TABLE = "regions.parquet"
+MODEL = "model.npz"
 LAYERS = ("regions", "filtered", "clusters", "classes")
 
 
@@ -54,6 +55,14 @@ class Result:
     @property
     def filtered(self) -> "zarr.Array":
         return self.layer("filtered")
+
+    @property
+    def clusters(self) -> "zarr.Array":
+        return self.layer("clusters")
+
+    @property
+    def classes(self) -> "zarr.Array":
+        return self.layer("classes")
 
     @property
     def table(self) -> "pyarrow.dataset.Dataset":

@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
+from pipeline.backends.cpu import points
+from pipeline.backends.cpu.context import describe
 from pipeline.backends.cpu.features import compute_features
 from pipeline.backends.cpu.filter import filter_features
 from pipeline.backends.cpu.labels import label_core
@@ -17,6 +19,11 @@ class CpuBackend:
     filter = staticmethod(filter_features)
     link = staticmethod(link_field)
     label = staticmethod(label_core)
+    nearest = staticmethod(points.nearest)
+    tally = staticmethod(points.tally)
+    describe = staticmethod(describe)
+    kernel_matrix = staticmethod(points.kernel_matrix)
+    predict = staticmethod(points.predict)
 
     def __init__(self) -> None:
         self.device = Device("cpu", platform.machine())
@@ -26,6 +33,9 @@ class CpuBackend:
 
     def turn(self) -> AbstractContextManager[object]:
         return nullcontext()
+
+    def to_device(self, array: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(array)
 
     def to_host(self, array: np.ndarray) -> np.ndarray:
         return array

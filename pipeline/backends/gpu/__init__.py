@@ -2,6 +2,8 @@
 
 from functools import partial
 
+from pipeline.backends.gpu import points
+from pipeline.backends.gpu.context import describe
 from pipeline.backends.gpu.features import compute_features
 from pipeline.backends.gpu.filter import filter_features
 from pipeline.backends.gpu.labels import label_core
@@ -15,8 +17,14 @@ class GpuBackend:
         self.device = runtime.device
         self.host_array = runtime.host_array
         self.turn = runtime.turn
+        self.to_device = runtime.upload
         self.to_host = runtime.download
         self.features = partial(compute_features, runtime)
         self.filter = partial(filter_features, runtime)
         self.link = partial(link_field, runtime)
         self.label = partial(label_core, runtime)
+        self.nearest = partial(points.nearest, runtime)
+        self.tally = partial(points.tally, runtime)
+        self.describe = partial(describe, runtime)
+        self.kernel_matrix = partial(points.kernel_matrix, runtime)
+        self.predict = partial(points.predict, runtime)

@@ -1,0 +1,87 @@
+"""Nearest centres, cluster sums, kernel matrices and SVM prediction on a GPU."""
+
+import math
+
+import numpy as np
+
+from pipeline.algorithms.kmeans import LIMB_BITS, LIMBS, SUMS_AT
+from pipeline.algorithms.svm import HEADROOM, Kernel, Machine
+from pipeline.backends.gpu.runtime import Buffer, Program, Runtime, c_type
+from pipeline.errors import UserError
+from pipeline.geometry import ceil_div
+
+_POINT_BYTES = 512  # the most that one point may take of a thread's registers
+_BATCH_BYTES = 256  # and a batch of points
+_LARGEST_BATCH = 4
+_THREADS = 128
+_TABLE_SUMS = 2**15  # in all copies of the clusters' table
+_SLICE = 64  # rows of a kernel matrix for each group
+
+
+def nearest(runtime: Runtime, points: Buffer, centres: np.ndarray, planar: bool) -> tuple[Buffer, Buffer]:
+    clusters, features = centres.shape
+    count = math.prod(points.shape) // features
+    program, batch = _program(runtime, "nearest.cu", points.dtype, features)
+    labels = runtime.empty(count, np.int32)
+    distances = runtime.empty(count, np.int64 if points.dtype.kind == "i" else points.dtype)
+    arguments = points, count, features, planar, _references(runtime, centres, points.dtype), clusters
+    runtime.launch(program, "nearest_centre", ceil_div(count, batch), *arguments, labels, distances)
+    return labels, distances
+
+
+def tally(runtime: Runtime, points: Buffer, weights: Buffer | None, centres: np.ndarray) -> np.ndarray:
+    clusters, features = centres.shape
+    labels, distances = nearest(runtime, points, centres, planar=True)
+    count, width = labels.shape[0], SUMS_AT + features
+    copies = max(_TABLE_SUMS // (clusters * width), 1)
+    tables = runtime.zeros((copies, clusters, width), np.int64)
+    program = runtime.program("tally.cu", LIMBS=LIMBS, LIMB_BITS=LIMB_BITS)
+    arguments = points, count, features, weights or distances, weights is not None, labels, distances
+    runtime.launch(program, "tally_clusters", count, *arguments, clusters, copies, tables)
+    return runtime.download(tables).sum(axis=0)
+
+
+def kernel_matrix(runtime: Runtime, a: np.ndarray, b: np.ndarray, kernel: Kernel) -> np.ndarray:
+    (rows, features), columns = a.shape, len(b)
+    program, batch = _program(runtime, "svm.cu", a.dtype, features, FORMULA=kernel.formula)
+    matrix = runtime.empty((rows, columns), a.dtype)
+    groups = ceil_div(columns, batch * program.threads) * ceil_div(rows, _SLICE)
+    arguments = _references(runtime, a, a.dtype), rows, _SLICE, runtime.upload(b), columns, features
+    runtime.launch(program, "kernel_matrix", groups * program.threads, *arguments, *kernel.arguments(a.dtype), matrix)
+    return runtime.download(matrix)
+
+
+def predict(runtime: Runtime, raw: Buffer, machine: Machine, dtype: np.dtype) -> np.ndarray:
+    (features, count), classes = raw.shape, len(machine.counts)
+    defines = {"FORMULA": machine.kernel.formula, "CLASSES": classes, "RAW": c_type(raw.dtype)}
+    program, batch = _program(runtime, "svm.cu", dtype, features, classes - 1, **defines)
+    offsets, scales, coefficients, intercepts = (
+        runtime.upload(array.astype(dtype, order="C"))
+        for array in (machine.offsets, machine.scales, machine.coefficients, machine.intercepts)
+    )
+    vectors, ends = _references(runtime, machine.vectors, dtype), runtime.upload(machine.ends)
+    points, winners = runtime.empty(raw.shape, dtype), runtime.empty(count, np.uint8)
+    runtime.launch(program, "standardize", count, raw, count, features, offsets, scales, points)
+    arguments = vectors, ends, coefficients, intercepts, *machine.kernel.arguments(dtype, HEADROOM), winners
+    runtime.launch(program, "predict_classes", ceil_div(count, batch), points, count, features, *arguments)
+    return runtime.download(winners)
+
+
+def _program(
+    runtime: Runtime, file: str, dtype: np.dtype, features: int, sums: int = 0, **defines: object
+) -> tuple[Program, int]:
+    """A program over points.cuh, and the points that each thread takes. A point also has `sums` in registers."""
+    if dtype == np.float64 and not runtime.capabilities.doubles:
+        raise UserError(f"{runtime.device.name} lacks fp64, which float64 needs: use float32 or device cpu")
+    held = features if features * dtype.itemsize <= _POINT_BYTES else 0
+    batch = min(max(_BATCH_BYTES // ((features + sums) * dtype.itemsize), 1), _LARGEST_BATCH) if held else 1
+    integer = dtype.kind == "i"
+    types = {"VALUE": c_type(dtype), "SUM": "i64" if integer else c_type(dtype), "INTEGER": int(integer)}
+    constants = {**types, "FEATURES": held, "BATCH": batch, **defines}
+    return runtime.program("points.cuh", file, threads=_THREADS, shared_bytes=0, **constants), batch
+
+
+def _references(runtime: Runtime, rows: np.ndarray, dtype: np.dtype) -> Buffer:
+    padded = np.zeros((len(rows), 4 * ceil_div(rows.shape[1], 4)), dtype)
+    padded[:, : rows.shape[1]] = rows
+    return runtime.upload(padded)

@@ -1,0 +1,31 @@
+"""seamfree train"""
+
+import argparse
+from typing import Any
+
+from pipeline.cli.options import add_config_options, config_from
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "train",
+        help="train one SVM on several images",
+        description="Fit one SVM to the annotations of all inputs, and write model.npz. Use it through svm.model.",
+    )
+    add_config_options(parser)
+    parser.add_argument("--overwrite", action="store_true", help="segment the images again, for an SVM over regions")
+    parser.set_defaults(main=main)
+
+
+def main(options: argparse.Namespace) -> None:
+    config = config_from(options)
+    from pipeline.learning.train import train
+    from pipeline.results.result import MODEL
+
+    svm = train(config, options.overwrite)["svm"]
+    print(f"{config.output.path}/{MODEL}: {len(svm['classes'])} classes, {svm['support_vectors']:,} support vectors")
+    if svm["held_out"]:
+        print(f"accuracy {svm['accuracy']:.3f} on held-out {svm['held_out']}; F1, then pixels as predicted:")
+        width = max(map(len, svm["classes"]))
+        for (name, f1), row in zip(svm["f1"].items(), svm["confusion"], strict=True):
+            print(f"  {name:{width}}  {'    -' if f1 is None else f'{f1:.3f}'}", *(f"{count:7,}" for count in row))

@@ -1,0 +1,74 @@
+"""The sections that give pixels or regions a meaning. docs/learning.md explains them."""
+
+from typing import Annotated, Literal, get_args
+
+from pydantic import Field, model_validator
+
+from pipeline.config.base import Count, Index, InputPath, Number, Positive, Section
+
+MAX_CLUSTERS = 4096
+MAX_CLASSES = 32  # the votes grow with its square
+MAX_SCALE = 64  # pixels
+MAX_SAMPLES = 100_000
+
+Over = Literal["pixels", "regions"]
+PixelFeature = Literal["value", "mean", "std"]
+RegionFeature = Literal["mode", "mean", "std", "size"]
+Seed = Annotated[Index, Field(le=2**32 - 1)]
+Degree = Annotated[Index, Field(le=1000)]
+Centres = Annotated[tuple[tuple[Number, ...] | Number, ...], Field(min_length=1, max_length=MAX_CLUSTERS)]
+
+
+class KMeansConfig(Section):
+    over: Over = "pixels"
+    clusters: Annotated[Count, Field(le=MAX_CLUSTERS)] = 8
+    init: Literal["k-means++"] | Centres = "k-means++"
+    max_iter: Index = 300
+    seed: Seed = 0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_cluster_for_each_centre(cls, data: object) -> object:
+        if isinstance(data, dict) and isinstance(data.get("init"), list | tuple):
+            return {"clusters": min(max(len(data["init"]), 1), MAX_CLUSTERS), **data}
+        return data
+
+    @property
+    def centres(self) -> list[tuple[float, ...]] | None:
+        if isinstance(self.init, str):
+            return None
+        return [centre if isinstance(centre, tuple) else (centre,) for centre in self.init]
+
+
+class KernelSettings(Section):
+    """The arguments of `kernel_matrix`."""
+
+    kernel: Literal["linear", "poly", "rbf", "sigmoid"]
+    gamma: Annotated[Number, Field(ge=0)]
+    degree: Degree
+    coef0: Number
+
+
+class SvmConfig(Section):
+    over: Over = "pixels"
+    annotations: InputPath | None = None
+    class_field: str | None = None
+    model: InputPath | None = None
+    kernel: Literal["linear", "poly", "rbf", "sigmoid"] = "rbf"
+    C: Positive = 1.0
+    gamma: Literal["scale", "auto"] | Positive = "scale"
+    degree: Degree = 3
+    coef0: Number = 0.0
+    features: Annotated[tuple[Literal[PixelFeature, RegionFeature], ...], Field(min_length=1)] | None = None
+    scales: Annotated[tuple[Annotated[Count, Field(le=MAX_SCALE)], ...], Field(min_length=1, max_length=8)] = (2, 6)
+    samples: Annotated[Count, Field(le=MAX_SAMPLES)] = 2000
+    seed: Seed = 0
+    precision: Literal["float32", "float64"] = "float32"
+
+    @property
+    def known_features(self) -> tuple[str, ...]:
+        return get_args(PixelFeature if self.over == "pixels" else RegionFeature)
+
+    @property
+    def chosen_features(self) -> tuple[str, ...]:
+        return tuple(name for name in self.known_features if self.features is None or name in self.features)

@@ -1,0 +1,89 @@
+"""Fit an SVM to a sample with scikit-learn, and score it on whole images or shapes that were left out."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC
+
+from pipeline.algorithms.svm import Machine
+from pipeline.backends import get_backend
+from pipeline.config.learning import SvmConfig
+from pipeline.errors import UserError
+from pipeline.learning.model import Model, Score, Training
+from pipeline.learning.sample import Picks
+
+log = logging.getLogger(__name__)
+
+_FOLDS = 5
+_MOST_STEPS = 1_000_000  # of libsvm's solver, for each pair of classes
+
+
+def train(picks: Picks, features: np.ndarray, training: Training, svm: SvmConfig) -> Model:
+    """`features` has a row for each pick, which is NaN where the pick is of no use."""
+    usable = ~np.isnan(features).any(axis=1)
+    rows, features = picks.rows[usable], features[usable]
+    for place in sorted(set(range(len(picks.classes))) - set(rows["class"].tolist())):
+        raise UserError(f"the class {picks.classes[place]!r} lies only on pixels that are in no region")
+    machine, converged = _fit(features, rows["class"], svm)
+    if not converged:
+        log.warning("the SVM did not converge in %d steps: lower svm.C, or use svm.kernel rbf", _MOST_STEPS)
+    score = _score(features, rows, len(picks.classes), svm)
+    if score.confusion is None:
+        log.warning("there is no held-out score: it needs two classes that have two or more shapes each")
+    return Model(machine, picks.classes, picks.values, training, score)
+
+
+def _fit(features: np.ndarray, classes: np.ndarray, svm: SvmConfig) -> tuple[Machine, bool]:
+    """Every class weighs the same. Equal rows, such as the pixels of one region, become one row with their weight."""
+    scaler = StandardScaler().fit(features)
+    points, length = scaler.transform(features), features.shape[1]
+    gamma = {"scale": 1 / (length * (points.var() or 1)), "auto": 1 / length}.get(str(svm.gamma), svm.gamma)
+    rows, repeats = np.unique(np.column_stack([classes, points]), axis=0, return_counts=True)
+    labels, sizes = rows[:, 0].astype(int), np.bincount(classes)
+    svc = SVC(kernel=svm.kernel, C=svm.C, gamma=gamma, degree=svm.degree, coef0=svm.coef0, max_iter=_MOST_STEPS)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        try:
+            svc.fit(rows[:, 1:], labels, sample_weight=repeats * (sizes.mean() / sizes)[labels])
+        except ValueError as error:
+            raise UserError(f"the {svm.kernel} kernel overflows in training: lower svm.degree or svm.gamma") from error
+    return Machine.of(svc, scaler.mean_, scaler.scale_), not svc.fit_status_
+
+
+def _score(features: np.ndarray, rows: np.ndarray, classes: int, svm: SvmConfig) -> Score:
+    units: dict[Literal["images", "shapes"], np.ndarray] = {
+        "images": rows["image"],
+        "shapes": rows["image"] << 32 | rows["shape"],
+    }
+    for unit, groups in units.items():
+        folds = list(_folds(groups, rows["class"], classes))
+        if len({place for held in folds for place in rows["class"][held].tolist()}) >= 2:
+            confusion = np.zeros((classes, classes), int)
+            for held in folds:
+                machine, _ = _fit(features[~held], rows["class"][~held], svm)
+                predicted = get_backend("cpu").predict(features[held].T, machine, np.dtype(svm.precision))
+                np.add.at(confusion, (rows["class"][held], predicted), 1)
+            return Score(unit, tuple(map(tuple, confusion.tolist())))
+    return Score()
+
+
+def _folds(groups: np.ndarray, labels: np.ndarray, classes: int) -> Iterator[np.ndarray]:
+    """Which rows each fold holds out. Groups are dealt out class by class, and no fold takes all of a class."""
+    names, places = np.unique(groups, return_inverse=True)
+    has = np.zeros((len(names), classes), bool)
+    has[places, labels] = True
+    left = np.tile(has.sum(axis=0), (_FOLDS, 1))  # the groups of each class that each fold trains on
+    fold_of = np.full(len(names), -1)
+    for turn, group in enumerate(np.argsort(has.argmax(axis=1), kind="stable")):
+        for fold in np.roll(np.arange(_FOLDS), -turn):
+            if (left[fold] > has[group]).all():
+                left[fold] -= has[group]
+                fold_of[group] = fold
+                break
+    for fold in np.unique(fold_of[fold_of >= 0]):
+        yield fold_of[places] == fold

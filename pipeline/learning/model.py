@@ -1,0 +1,194 @@
+"""A trained SVM with all that it takes to describe a new image as the training images were, and its file."""
+
+import dataclasses
+import logging
+import math
+import zipfile
+import zlib
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from pipeline.algorithms.context import Context, Neighbourhood
+from pipeline.algorithms.features import FeatureMap
+from pipeline.algorithms.svm import Kernel, Machine
+from pipeline.config.learning import MAX_CLASSES, MAX_SCALE, KernelSettings, Over, SvmConfig
+from pipeline.config.schema import MeanShiftConfig
+from pipeline.errors import UserError
+from pipeline.files import atomic_path
+from pipeline.geometry import vec
+from pipeline.plan import Scaling, radii_along
+from pipeline.sources.image import Image, ImageInfo
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+_SAME_SIZE = 1.15  # pixel sizes within this ratio are one magnification on two scanners
+_ARRAYS = ("offsets", "scales", "vectors", "counts", "coefficients", "intercepts")
+
+
+@dataclass(frozen=True)
+class Training:
+    """What kind of image a model was trained on, and the features that it takes of one."""
+
+    over: Over
+    axes: str
+    channels: int
+    channel_names: tuple[str, ...] | None
+    dtype: str
+    pixel_size: tuple[float, ...] | None
+    scaling: Scaling
+    precision: Literal["float32", "float64"]
+    pixels: FeatureMap | None = None  # these two over pixels
+    context: Context | None = None
+    meanshift: MeanShiftConfig | None = None  # and these over regions
+    columns: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, svm: SvmConfig, image: Image, scaling: Scaling, meanshift: MeanShiftConfig | None) -> "Training":
+        info, chosen = image.info, svm.chosen_features
+        kind = cls(
+            svm.over, info.axes, info.channels, info.channel_names, info.dtype, info.pixel_size, scaling, svm.precision
+        )
+        if svm.over == "regions":
+            columns = [f"{name}_{c}" for name in chosen if name != "size" for c in range(info.channels)]
+            return dataclasses.replace(kind, meanshift=meanshift, columns=(*columns, *["size"] * ("size" in chosen)))
+        boxes = [Neighbourhood((0, 0, 0), mean=True, std=False)] if "value" in chosen else []
+        for scale in svm.scales if chosen != ("value",) else ():
+            radii = vec((min(math.floor(radius + 0.5), MAX_SCALE) for radius in radii_along(info, scale)), fill=0)
+            boxes.append(Neighbourhood(radii, "mean" in chosen, "std" in chosen))
+        context = Context(info.channels, tuple(boxes))
+        largest = math.prod(2 * radius + 1 for radius in context.halo)
+        return dataclasses.replace(
+            kind, pixels=scaling.fixed_point(image).exact_for(largest, 1).pixels, context=context
+        )
+
+    @property
+    def features(self) -> int:
+        return self.context.features if self.context else len(self.columns)
+
+    def check_fit(self, info: ImageInfo, image: str, other: str) -> None:
+        """Refuse an image that is of another kind. `other` names this kind for the message."""
+
+        def refuse(what: str, ours: object, theirs: object, advice: str = "") -> None:
+            raise UserError(f"{image} does not fit {other}: its {what} {ours}, not {theirs}{advice}")
+
+        if info.axes != self.axes:
+            refuse("axes are", info.axes, self.axes)
+        if info.channels != self.channels:
+            refuse("number of channels is", info.channels, self.channels, "; see input.channels")
+        if info.dtype != self.dtype and {info.dtype, self.dtype} != {"float32", "float64"}:
+            refuse("pixels are", info.dtype, self.dtype)
+        names, trained = info.channel_names, self.channel_names
+        if names and trained and names != trained:
+            if any(name in trained and name != theirs for name, theirs in zip(names, trained, strict=True)):
+                refuse("channels are", list(names), list(trained), "; see input.channels")
+            log.warning("%s has the channels %s, and %s has %s", image, list(names), other, list(trained))
+        if info.pixel_size and self.pixel_size:
+            if any(max(a / b, b / a) > _SAME_SIZE for a, b in zip(info.pixel_size, self.pixel_size, strict=True)):
+                ours, theirs = (" x ".join(f"{n:.4g}" for n in each) for each in (info.pixel_size, self.pixel_size))
+                refuse("pixel size is", f"{ours} µm", f"{theirs} µm", "; see input.level and input.pixel_size")
+        elif info.pixel_size or self.pixel_size:
+            log.warning("only one of %s and %s has a pixel size, so their scales are not compared", image, other)
+
+
+@dataclass(frozen=True)
+class Score:
+    """Of the training sample, each part predicted by a model that was trained without it."""
+
+    held_out: Literal["images", "shapes"] | None = None  # None where there was too little to leave any out
+    confusion: tuple[tuple[int, ...], ...] | None = None  # a row for each true class, a column for each predicted one
+
+
+@dataclass(frozen=True)
+class Model:
+    machine: Machine
+    classes: tuple[str, ...]
+    values: np.ndarray  # each class's number in the result
+    training: Training
+    score: Score
+
+    def summary(self) -> dict[str, Any]:
+        """Its entries of run.json."""
+        accuracy = f1 = None
+        if self.score.confusion:
+            confusion = np.array(self.score.confusion)
+            hits, true, predicted = np.diag(confusion), confusion.sum(axis=1), confusion.sum(axis=0)
+            accuracy = float(hits.sum() / true.sum())
+            f1 = {
+                name: float(2 * hits[c] / (true[c] + predicted[c])) if true[c] else None
+                for c, name in enumerate(self.classes)
+            }
+        return {
+            "over": self.training.over,
+            "classes": list(self.classes),
+            "class_values": self.values.tolist(),
+            "gamma": self.machine.kernel.gamma,
+            "support_vectors": len(self.machine.vectors),
+            "held_out": self.score.held_out,
+            "accuracy": accuracy,
+            "f1": f1,
+            "confusion": self.score.confusion,
+        }
+
+    def save(self, path: Path) -> None:
+        kernel = self.machine.kernel
+        arrays: dict[str, Any] = {name: getattr(self.machine, name) for name in _ARRAYS}
+        arrays |= {"kernel": kernel.name, "gamma": kernel.gamma, "coef0": kernel.coef0, "degree": kernel.degree}
+        arrays |= {"training": _adapter(Training).dump_json(self.training).decode()}
+        arrays |= {"score": _adapter(Score).dump_json(self.score).decode()}
+        with atomic_path(path) as partial, partial.open("wb") as file:
+            np.savez(file, format=FORMAT, classes=self.classes, class_values=self.values, **arrays)
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Model":
+        try:
+            with open(path, "rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
+                if file["format"].item() != FORMAT:
+                    raise ValueError(f"it has the format {file['format']}, and this seamfree reads {FORMAT}")
+                given = KernelSettings(**{name: file[name].item() for name in KernelSettings.model_fields})
+                kernel = Kernel(given.kernel, given.gamma, given.coef0, given.degree)
+                model = cls(
+                    Machine(kernel, *(file[name] for name in _ARRAYS)),
+                    tuple(map(str, file["classes"])),
+                    file["class_values"],
+                    _adapter(Training).validate_json(file["training"].item()),
+                    _adapter(Score).validate_json(file["score"].item()),
+                )
+            model._check()
+        except OSError as error:
+            raise UserError(f"cannot read svm.model {path}: {error.strerror}") from error
+        except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError) as error:
+            raise UserError(f"{path} is no seamfree model: {str(error).splitlines()[0]}") from error
+        return model
+
+    def _check(self) -> None:
+        """The kernels trust these shapes."""
+        machine, training, classes = self.machine, self.training, len(self.classes)
+        features, vectors = training.features, int(machine.counts.sum())
+        shapes = (
+            (features,),
+            (features,),
+            (vectors, features),
+            (classes,),
+            (vectors, classes - 1),
+            (math.comb(classes, 2),),
+        )
+        arrays = [getattr(machine, name) for name in _ARRAYS]
+        over_pixels = training.context and training.pixels
+        if not (
+            2 <= classes <= MAX_CLASSES
+            and tuple(array.shape for array in arrays) == shapes
+            and all(np.isfinite(array).all() for array in arrays)
+            and machine.counts.min() >= 0
+            and (self.values.shape, self.values.dtype.kind) == ((classes,), "u")
+            and (over_pixels if training.over == "pixels" else training.meanshift)
+        ):
+            raise ValueError("its arrays do not agree")
+
+
+_adapter = cache(TypeAdapter)

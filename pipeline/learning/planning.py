@@ -1,0 +1,86 @@
+"""What a run takes over from a model or from earlier regions, and the faults that show before any chunk runs."""
+
+import logging
+from pathlib import Path
+
+from pipeline.config import Config
+from pipeline.config.schema import MeanShiftConfig
+from pipeline.errors import UserError
+from pipeline.learning.model import Model
+from pipeline.plan import Scaling, choose_scaling
+from pipeline.results.result import LAYERS, MODEL, layer_path
+from pipeline.sources.image import Image
+
+log = logging.getLogger(__name__)
+
+
+def settle(config: Config, image: Image) -> tuple[Scaling, MeanShiftConfig | None]:
+    """The run's scaling and mean-shift settings. A model and earlier regions bring theirs, and all must agree."""
+    _check_inputs_survive(config)
+    scalings: dict[str, Scaling] = {}
+    settings = {} if config.meanshift is None else {"the config": config.meanshift}
+    if config.regions_from:
+        from pipeline.learning.segmentation import Earlier
+
+        earlier, name = Earlier.open(config), f"regions_from {config.inputs['regions_from']}"
+        earlier.check_fit(config, image)
+        scalings[name], settings[name] = earlier.scaling, earlier.meanshift
+    if config.svm and config.svm.model:
+        training, name = Model.load(config.inputs["svm.model"]).training, f"svm.model {config.inputs['svm.model']}"
+        training.check_fit(image.info, str(config.input.path), name)
+        if config.svm.annotations:
+            log.warning("svm.model is given, so svm.annotations is not used")
+        if config.svm.over == "regions" and training.over == "pixels":
+            raise UserError(f"svm.over is regions, but {name} was trained over pixels")
+        if training.meanshift:
+            settings[name] = training.meanshift
+        if training.meanshift or not (settings or config.kmeans):  # over pixels, it makes its features itself
+            scalings[name] = training.scaling
+    if config.features.range != "auto" or not scalings:
+        scalings["the config"] = choose_scaling(image, config.features)
+    check_agreement(scalings, settings)
+    if config.kmeans and config.kmeans.over == "regions" and not settings:
+        raise UserError("kmeans.over is regions, which needs a meanshift section or regions_from")
+    name, scaling = next(iter(scalings.items()))
+    if config.features.space not in ("auto", scaling.space):
+        raise UserError(f"features.space is {scaling.space} in {name}, but {config.features.space} in the config")
+    return scaling, next(iter(settings.values()), None)
+
+
+def check_annotations(config: Config, image: Image) -> None:
+    """Read as far as a second class."""
+    if not config.svm or config.svm.model:
+        return
+    from pipeline.learning.annotations import Annotations, check_classes
+
+    annotations = Annotations(config, image)
+    found: set[str | int] = set()
+    for tile in annotations.tiles():
+        found.update(map(annotations.class_of, tile.read()[2][1:].tolist()))
+        if len(found) > 1:
+            break
+    check_classes(found, annotations.path)
+
+
+def check_agreement(scalings: dict[str, Scaling], settings: dict[str, MeanShiftConfig]) -> None:
+    """Both are by the name of where they come from."""
+    keys: dict[str, dict[str, object]] = {
+        "features.space": {name: scaling.space for name, scaling in scalings.items()},
+        "features.range": {name: [list(pair) for pair in scaling.ranges or ()] for name, scaling in scalings.items()},
+        **{
+            f"meanshift.{key}": {name: getattr(each, key) for name, each in settings.items()}
+            for key in MeanShiftConfig.model_fields
+        },
+    }
+    for key, values in keys.items():
+        for (first, expected), (name, value) in zip(values.items(), list(values.items())[1:], strict=False):
+            if value != expected:
+                raise UserError(f"{key} is {expected} in {first}, but {value} in {name}: they must be the same")
+
+
+def _check_inputs_survive(config: Config) -> None:
+    output = Path(config.output.path).resolve()
+    replaced = {output, output / MODEL, *(layer_path(output, name) for name in LAYERS)}
+    for key, path in config.inputs.items():
+        if Path(path).resolve() in replaced:
+            raise UserError(f"this run would replace its own {key} {path}: choose another output.path")

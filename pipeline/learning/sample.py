@@ -1,0 +1,177 @@
+"""The training sample: annotated pixels, picked by seeded priority, and their features or those of their regions.
+
+Each class gives at most `svm.samples` pixels, in turn from each image and within it from each shape, so a small
+correction counts as much as a large outline. The tiles are fixed and the CPU makes the features, so the sample depends
+on no compute setting.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.algorithms.sampling import in_turns, priorities, raster_indices
+from pipeline.backends import get_backend
+from pipeline.cluster.executor import Executor
+from pipeline.config.learning import SvmConfig
+from pipeline.errors import UserError
+from pipeline.geometry import Box, Grid, vec
+from pipeline.learning.annotations import (
+    Annotations,
+    LabelTile,
+    Patches,
+    ShapeTile,
+    Source,
+    check_classes,
+    check_count,
+    coarsen,
+)
+from pipeline.learning.model import Training
+from pipeline.learning.segmentation import Segmentation, describe_regions
+from pipeline.progress import Progress
+from pipeline.results.table import read_part
+
+log = logging.getLogger(__name__)
+
+PICK = np.dtype([(name, np.int64) for name in ("image", "pixel", "shape", "class", "key")])
+
+
+@dataclass(frozen=True)
+class Picks:
+    rows: np.ndarray  # of PICK; `pixel` is a raster index, and `class` a place in `classes`
+    classes: tuple[str, ...]
+    values: np.ndarray  # each class's number in the result
+
+
+def pick(annotations: Sequence[Annotations], svm: SvmConfig, executor: Executor) -> Picks:
+    by_image = [_pick_image(each, number, svm, executor) for number, each in enumerate(annotations)]
+    found = {
+        each.class_of(code)
+        for each, rows in zip(annotations, by_image, strict=True)
+        for code in np.unique(rows["class"]).tolist()
+    }
+    where = annotations[0].path if len(annotations) == 1 else "the annotations"
+    for lost in sorted({name for each in annotations for name in each.classes} - found, key=str):
+        log.warning("the class %r covers no pixel that is not masked, and is left out", lost)
+    numbered = all(isinstance(name, int) for name in found)
+    classes = sorted({str(name) for name in found}, key=int if numbered else str)
+    check_classes(classes, where)
+
+    for each, rows in zip(annotations, by_image, strict=True):
+        codes, places = np.unique(rows["class"], return_inverse=True)
+        rows["class"] = np.array([classes.index(str(each.class_of(code))) for code in codes.tolist()])[places]
+        rows["key"] = np.arange(len(rows))  # the turns of its shapes
+    rows = _thin(np.concatenate(by_image), "image", svm.samples)
+    values = np.array([int(name) for name in classes]) if numbered else np.arange(1, len(classes) + 1)
+    return Picks(rows, tuple(classes), values.astype(np.min_scalar_type(values.max())))
+
+
+def _pick_image(annotations: Annotations, number: int, svm: SvmConfig, executor: Executor) -> np.ndarray:
+    for skipped in annotations.skipped:
+        log.warning("%s: skipping %s", annotations.path, skipped)
+    rows, patches = np.empty(0, PICK), Patches(annotations.image.info.shape)
+    job = annotations.source, svm.seed + (number << 32), svm.samples, patches.side
+    for tile, (more, cells) in _each(executor, "pick", _pick_tile, job, list(annotations.tiles())):
+        rows = _thin(np.concatenate([rows, more]), "shape", svm.samples)
+        check_count(len(np.unique(rows["class"])), annotations.path)
+        patches.add(tile.box, cells)
+    if not len(rows):
+        raise UserError(f"{annotations.path} marks no pixel: its annotations are empty, masked or outside the image")
+    if annotations.shapes is None:
+        rows["shape"] = patches.number(rows["pixel"], rows["class"])
+    rows["image"] = number
+    return rows
+
+
+def _pick_tile(
+    job: tuple[Source, int, int, int], tile: ShapeTile | LabelTile
+) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+    source, seed, samples, side = job
+    image, (indices, marks, codes) = source.open(), tile.read()
+    cells = {}
+    if isinstance(tile, LabelTile):
+        cells = {int(marks[i]): coarsen(indices == i, tile.box.start, side) for i in range(1, len(marks))}
+    if indices.any() and (valid := image.read(tile.box).valid) is not None:
+        indices = indices * valid
+    marked = indices > 0
+    pixels, indices = raster_indices(tile.box, image.info.shape)[marked], indices[marked]
+    keys = priorities(pixels, seed)
+    # To spare the sort: a shape's lowest keys are among twice their share, but for a chance under 1e-100.
+    near = keys < (2 * samples + 500) * 2.0**63 / np.maximum(np.bincount(indices), 1)[indices]
+    rows = np.zeros(near.sum(), PICK)
+    rows["pixel"], rows["key"] = pixels[near], keys[near]
+    rows["shape"], rows["class"] = marks[indices[near]], codes[indices[near]]
+    return _thin(rows, "shape", samples), cells
+
+
+def _thin(rows: np.ndarray, group: str, samples: int) -> np.ndarray:
+    by_class = (rows[rows["class"] == code] for code in np.unique(rows["class"]))
+    return np.concatenate([rows[:0], *(each[in_turns(each[group], each["key"], samples)] for each in by_class)])
+
+
+def describe(
+    pixels: np.ndarray, source: Source, training: Training, regions: Segmentation | None, executor: Executor
+) -> np.ndarray:
+    """(pixel, feature) for pixels of one image. Over regions, it is NaN for a pixel that is in none."""
+    info = source.open().info
+    tiles = Grid(info.shape, (1, 512, 512) if info.ndim == 2 else (64, 64, 64))
+    places = np.transpose(np.unravel_index(pixels, info.shape))
+    members = defaultdict(list)
+    for row, tile in enumerate(tiles.cells_of(pixels).tolist()):
+        members[tile].append(row)
+    items = [(rows, places[rows]) for rows in members.values()]
+    features = np.full((len(pixels), training.features), np.nan)
+    if training.over == "pixels":
+        for (rows, _), found in _each(executor, "describe", _describe_pixels, (source, training), items):
+            features[rows] = found
+        return features
+    assert regions is not None
+    labels = np.zeros(len(pixels), np.int64)
+    for (rows, _), found in _each(executor, "describe", _find_regions, regions, items):
+        labels[rows] = found
+    for _, (rows, found) in _each(executor, "describe", _describe_regions, (labels, training), regions.parts):
+        features[rows] = found
+    return features
+
+
+def _around(places: np.ndarray) -> tuple[Box, tuple[np.ndarray, ...]]:
+    """The box round some pixels, and their index in it."""
+    box = Box(vec(places.min(axis=0)), vec(places.max(axis=0) + 1))
+    return box, tuple((places - box.start).T)
+
+
+def _describe_pixels(job: tuple[Source, Training], item: tuple[Any, np.ndarray]) -> np.ndarray:
+    (source, training), (box, index) = job, _around(item[1])
+    assert training.context and training.pixels
+    image, backend = source.open(), get_backend("cpu")
+    window = box.grow(training.context.halo) & Box.of(image.info.shape)
+    features = backend.describe(
+        backend.features(image.read(window), training.pixels), box.within(window), training.context
+    )
+    return features[:, np.ravel_multi_index(index, box.shape)].T
+
+
+def _find_regions(regions: Segmentation, item: tuple[Any, np.ndarray]) -> np.ndarray:
+    box, index = _around(item[1])
+    return regions.read(box)[index]
+
+
+def _describe_regions(job: tuple[np.ndarray, Training], part: Path) -> tuple[np.ndarray, np.ndarray]:
+    labels, training = job
+    table = read_part(part, ["label", *training.columns])
+    places = labels - (int(table["label"][0]) if len(table["label"]) else 0)
+    rows = np.flatnonzero((places >= 0) & (places < len(table["label"])))
+    return rows, describe_regions({name: column[places[rows]] for name, column in table.items()}, training.columns).T
+
+
+def _each(
+    executor: Executor, stage: str, task: Callable[[Any, Any], Any], job: Any, items: Sequence[Any]
+) -> Iterator[tuple[Any, Any]]:
+    with Progress(stage, len(items), "task") as progress:
+        for item, result in executor.map(stage, task, job, items):
+            progress.advance(1)
+            yield item, result

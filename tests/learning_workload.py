@@ -1,0 +1,20 @@
+"""Launch each k-means and SVM kernel once, on tiny inputs."""
+
+import numpy as np
+
+from pipeline.algorithms.context import Context, Neighbourhood
+from pipeline.algorithms.features import FeatureMap, Pixels
+from pipeline.algorithms.svm import KERNELS, Kernel, Machine
+from pipeline.geometry import Box
+
+
+def exercise(backend):
+    with backend.turn():
+        features = backend.features(Pixels(np.ones((1, 4, 4, 3), np.uint8)), FeatureMap("luv", 3, 256, 2**20))
+        backend.tally(features.values, None, np.zeros((2, 3), np.int64))
+        backend.nearest(backend.to_device(np.ones((2, 200), np.float32)), np.ones((2, 200)), planar=False)
+        points = backend.describe(features, Box.of((4, 4)), Context(3, (Neighbourhood((0, 1, 1), True, False),)))
+        backend.kernel_matrix(np.ones((2, 3)), np.ones((2, 3)), Kernel("poly", 1, 0, 3))
+        for name in KERNELS:
+            arrays = np.zeros(3), np.ones(3), np.eye(3), np.ones(3, int), np.ones((3, 2)), np.zeros(3)
+            backend.predict(points, Machine(Kernel(name, 1, 0, 3), *arrays), np.dtype(np.float32))
