@@ -33,3 +33,13 @@ def union(parent: np.ndarray, a: int, b: int) -> None:
     """Join two sets. A parent is never above its child, so a set's root is its lowest node."""
     a, b = find(parent, a), find(parent, b)
     parent[max(a, b)] = min(a, b)
+
+
+def load_numba() -> None:
+    """Pay now for the second or so that numba spends on the first call of any compiled function."""
+    _nothing()
+
+
+@jit
+def _nothing() -> None:
+    pass

@@ -18,8 +18,7 @@ class Runs:
 
     @cached_property
     def _first_runs(self) -> np.ndarray:
-        counts = np.bitwise_count(self.starts)
-        return np.cumsum(counts, dtype=np.int32).reshape(counts.shape) - counts
+        return _count_before(np.bitwise_count(self.starts).reshape(-1)).reshape(self.starts.shape)
 
     def lookup(self, table: np.ndarray) -> "Runs":
         return Runs(self.starts, table.take(self.values))
@@ -32,6 +31,16 @@ class Runs:
         out = np.empty(box.shape, self.values.dtype)
         self.paint(box, out, Box.of(box.shape))
         return out
+
+
+@jit
+def _count_before(counts: np.ndarray) -> np.ndarray:
+    """NumPy's `cumsum` would hold the GIL."""
+    before, total = np.empty(len(counts), np.int32), 0
+    for word in range(len(counts)):
+        before[word] = total
+        total += counts[word]
+    return before
 
 
 @jit

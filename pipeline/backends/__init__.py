@@ -6,7 +6,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from pipeline.backends.device import DeviceChoice, UnavailableError
-from pipeline.errors import UserError
+from pipeline.errors import SetupError
 
 if TYPE_CHECKING:
     from pipeline.backends.base import Backend
@@ -32,7 +32,7 @@ def _choose(choice: DeviceChoice) -> "Backend":
             if reasons:
                 backend.device = dataclasses.replace(backend.device, reason="; ".join(reasons))
             return backend
-    raise UserError(f"compute.device is {choice}, but {reasons[0]}")
+    raise SetupError(f"compute.device is {choice}, but {reasons[0]}")
 
 
 @cache

@@ -6,6 +6,8 @@ from typing import Literal
 DeviceKind = Literal["cuda", "opencl", "cpu"]
 DeviceChoice = Literal["auto", "cuda", "opencl", "cpu"]
 
+OPENCL_DEVICE = "SEAMFREE_OPENCL_DEVICE"  # the variable that numbers a worker's OpenCL device, GPUs first
+
 
 @dataclass(frozen=True)
 class Device:
@@ -14,6 +16,16 @@ class Device:
     memory: int | None = None  # bytes of its own; None where it computes in the host's memory
     turns: int = 1  # how many chunks are in that memory at once
     reason: str = field(default="", compare=False)  # why `auto` passed over the faster kinds
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """One worker, and how many there are."""
+
+    device: Device
+    threads: int
+    memory: int  # bytes of host memory
+    workers: int = 1
 
 
 class UnavailableError(Exception):

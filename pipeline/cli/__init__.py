@@ -11,7 +11,7 @@ from types import FrameType
 
 from pipeline import __version__
 from pipeline.cli import commands
-from pipeline.errors import UserError
+from pipeline.errors import RunError, UserError
 
 
 class _Signalled(BaseException):
@@ -43,12 +43,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     previous = {number: signal.signal(number, _on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
+        previous[signal.SIGHUP] = signal.signal(signal.SIGHUP, _on_signal)
     try:
         return options.main(options) or 0
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
-    except OSError as error:
+    except (OSError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except _Signalled as stop:

@@ -6,9 +6,8 @@ from functools import partial
 from typing import Any, Protocol
 
 from pipeline.backends import get_backend
-from pipeline.backends.device import DeviceChoice
+from pipeline.backends.device import DeviceChoice, Hardware
 from pipeline.cluster.resources import allowed_cores, allowed_memory
-from pipeline.plan.sizing import Hardware
 
 
 class Executor(Protocol):

@@ -1,13 +1,94 @@
-"""The cores and memory that this process is allowed, which on a shared node are less than the machine's."""
+"""The cores, memory and GPUs that this process is allowed, which on a shared node are less than the machine's."""
+
+import os
+import sys
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+
+from pipeline.backends.device import OPENCL_DEVICE, Device, Hardware
+from pipeline.config.compute import ComputeConfig
+
+_THREADS_ON_A_GPU = 4  # for each worker; more of them lose time in passing the GIL round while they decode tiles
+_GPU_BYTES = 8 * 2**30  # the least that is worth a worker of its own
 
 
 def allowed_cores() -> int:
     from dask.system import cpu_count
 
-    return cpu_count()
+    return min(cpu_count(), int(os.environ.get("SLURM_CPUS_ON_NODE", sys.maxsize)))
 
 
 def allowed_memory() -> int:
     from distributed.system import memory_limit
 
-    return memory_limit()
+    return min(memory_limit(), int(os.environ.get("SLURM_MEM_PER_NODE", 0)) * 2**20 or sys.maxsize)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One worker's place on a machine."""
+
+    environment: dict[str, str]  # gives it its device
+    threads: int
+    on_device: int  # the workers that share its device
+    on_machine: int
+
+    def share(self, device: Device) -> Hardware:
+        memory = device.memory and device.memory // self.on_device
+        return Hardware(replace(device, memory=memory), self.threads, allowed_memory() // self.on_machine)
+
+
+def cuda_gpus() -> dict[str, int]:
+    """The entries for CUDA_VISIBLE_DEVICES that this process may use, with their bytes or 0. It opens no context.
+
+    An inherited entry may be a number, a UUID or a MIG id, and a job's scheduler chose it: it is kept as it is.
+    """
+    sizes = _installed_gpus()
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return sizes
+    entries = [entry.strip() for entry in visible.split(",")]
+    # CUDA stops at the first entry that is none, such as -1 or SLURM's NoDevFiles.
+    stop = next((i for i, e in enumerate(entries) if not (e.isdecimal() or e.startswith(("GPU-", "MIG-")))), None)
+    return {entry: 0 if entry.startswith("MIG-") else min(sizes.values(), default=0) for entry in entries[:stop]}
+
+
+def _installed_gpus() -> dict[str, int]:
+    if find_spec("cupy") is None or find_spec("pynvml") is None:
+        return {}
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        return {pynvml.nvmlDeviceGetUUID(handle): pynvml.nvmlDeviceGetMemoryInfo(handle).free for handle in handles}
+    except pynvml.NVMLError:
+        return {}
+
+
+def _opencl_gpus() -> dict[str, int]:
+    if find_spec("pyopencl") is None:
+        return {}
+    from pipeline.backends.gpu.opencl import list_devices
+
+    return {str(number): device.global_mem_size for number, device in enumerate(list_devices(gpu_only=True))}
+
+
+def lay_out(compute: ComputeConfig, large: bool, cores: int | None = None) -> list[Slot]:
+    """This machine's workers: one for the CPU, or for each GPU one, and several if the work is `large`."""
+    cores = cores or allowed_cores()
+    variable, gpus = "CUDA_VISIBLE_DEVICES", cuda_gpus() if compute.device in ("auto", "cuda") else {}
+    if not gpus and compute.device in ("auto", "opencl"):
+        variable, gpus = OPENCL_DEVICE, _opencl_gpus()
+    devices = [{variable: entry} for entry in gpus] or [{}]
+    if compute.workers != "auto":
+        count = compute.workers
+    elif gpus and large:
+        count = len(gpus) * max(min(cores // len(gpus) // _THREADS_ON_A_GPU, min(gpus.values()) // _GPU_BYTES), 1)
+    else:
+        count = len(devices)
+    slots = []
+    for number in range(count):
+        threads = max(len(range(number, cores, count)), 1) if compute.threads == "auto" else compute.threads
+        device = number % len(devices)
+        slots.append(Slot(devices[device], threads, len(range(device, count, len(devices))), count))
+    return slots

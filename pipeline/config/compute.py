@@ -1,13 +1,23 @@
 """The sections that say where a run computes. They change no result."""
 
-from typing import Annotated, Literal
+import re
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from pipeline.backends.device import DeviceChoice
-from pipeline.config.base import Auto, Count, OutputPath, Section
+from pipeline.config.base import Auto, Count, Index, OutputPath, Positive, Section
 from pipeline.limits import MIN_CHUNK
 
+
+def _one_line(value: object) -> object:
+    """It goes into a job script, where a line break would start a command."""
+    if isinstance(value, str) and not value.isprintable():
+        raise ValueError("should be one line of text")
+    return str(value) if isinstance(value, int) else value
+
+
+Line = Annotated[str, Field(min_length=1), BeforeValidator(_one_line)]
 ChunkLength = Annotated[Count, Field(ge=MIN_CHUNK)]
 
 
@@ -20,8 +30,43 @@ class ComputeConfig(Section):
 
 
 class ClusterConfig(Section):
-    kind: Literal["local"] = "local"
+    kind: Literal["local", "slurm", "pbs", "sge", "lsf", "allocation", "external"] = "local"
+    address: Line | None = None
     dashboard: str | None = "127.0.0.1:8787"
+    performance_report: OutputPath | None = None
+    interface: Line | None = None
+    timeout: Positive = 3600.0
+
+    # Where jobs are submitted. The resources are those of each job.
+    jobs: Annotated[Count, Field(le=10_000)] = 1
+    gpus: Index = 0
+    cores: Count = 4
+    memory: Line = "16GB"
+    walltime: Line = "01:00:00"
+    queue: Line | None = None
+    account: Line | None = None
+    prologue: tuple[str, ...] = ()
+    directives: tuple[Line, ...] = ()
+    skip_directives: tuple[Line, ...] = ()
+    logs: OutputPath = "seamfree-logs"
+
+    @model_validator(mode="after")
+    def _address_for_external(self) -> Self:
+        if (self.kind == "external") != (self.address is not None):
+            raise ValueError("cluster.address goes with the kind external, and that kind needs one")
+        return self
+
+    @field_validator("prologue", "directives", "skip_directives", mode="before")
+    @classmethod
+    def _one_or_many(cls, lines: object) -> object:
+        return [lines] if isinstance(lines, str) else lines or ()
+
+    @field_validator("memory")
+    @classmethod
+    def _has_a_unit(cls, memory: str) -> str:
+        if not re.fullmatch(r"\d+(\.\d+)? ?[MGT](i?B)?", memory, re.IGNORECASE):
+            raise ValueError("should be a size with a unit, such as 64GB")
+        return memory
 
     @field_validator("dashboard", mode="before")
     @classmethod

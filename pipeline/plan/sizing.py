@@ -6,22 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipeline.algorithms.chunk import Recipe
-from pipeline.backends.device import Device
+from pipeline.backends.device import Device, Hardware
 from pipeline.geometry import Grid, Vec, vec
 from pipeline.limits import MIN_CHUNK
 from pipeline.sources.image import ImageInfo, per_axis
 
 _USABLE = 0.6  # of a memory: the rest is for pools, widened halos and the libraries
-
-
-@dataclass(frozen=True)
-class Hardware:
-    """One worker, and how many there are."""
-
-    device: Device
-    threads: int
-    memory: int  # bytes of host memory
-    workers: int = 1
 
 
 @dataclass(frozen=True)
@@ -48,7 +38,7 @@ class Costs:
     def device_bytes(self, chunk: Vec) -> int:
         """Pixels and two sets of features; each pixel's region; its edges and their lists; the sums."""
         image = self.image
-        per_pixel = image.channels * (np.dtype(image.dtype).itemsize + 10) + 32 + 37 * image.ndim
+        per_pixel = image.channels * (np.dtype(image.dtype).itemsize + 10) + 36 + 21 * image.ndim
         return self.pixels(chunk, self.halo) * per_pixel + self._sum_bytes(chunk)
 
     def host_bytes(self, chunk: Vec, device: Device) -> int:

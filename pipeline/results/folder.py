@@ -13,14 +13,14 @@ import filelock
 
 from pipeline import __version__
 from pipeline.config import Config
-from pipeline.errors import UserError
+from pipeline.errors import SetupError, UserError
 from pipeline.files import PARTIAL, write_json
 from pipeline.results.result import FORMAT, LAYERS, SUMMARY, TABLE, layer_path
 from pipeline.results.scratch import Scratch
 
 _STATE = ".seamfree"  # the lock, the record of an unfinished run, and by default the scratch
 _OTHER_OUTPUTS = (TABLE, "model.npz", "report.html")
-_HARMLESS = {"zarr.json", ".zgroup", ".DS_Store", "Thumbs.db"}  # viewers and file managers leave these
+HARMLESS = {"zarr.json", ".zgroup", ".DS_Store", "Thumbs.db", "preview.png"}  # of viewers, and of `preview`
 _FREE_KEYS = ("compute.", "cluster.", "output.path")  # they change no result
 
 
@@ -82,10 +82,13 @@ class ResultFolder:
             self._record, {**self._identity, "version": __version__, "scratch": str(self.scratch.root), "plan": plan}
         )
 
+    def summary(self, entries: dict[str, Any]) -> dict[str, Any]:
+        return {"format": FORMAT, "version": __version__, **self._identity, **entries}
+
     def finish(self, summary: dict[str, Any]) -> None:
         for litter in (*self.path.glob(f".*{PARTIAL}"), *(self.path / TABLE).glob(f".*{PARTIAL}")):
             litter.unlink()
-        write_json(self.path / SUMMARY, {"format": FORMAT, "version": __version__, **self._identity, **summary})
+        write_json(self.path / SUMMARY, summary)
         self._remove_scratch()
 
     def _is_ours(self) -> bool:
@@ -93,7 +96,7 @@ class ResultFolder:
             return False
         if self._record.exists() or {"format", "config", "version"} <= set(_read(self.path / SUMMARY)):
             return True
-        return {entry.name for entry in self.path.iterdir()} <= {_STATE, *_HARMLESS} or self._state.exists()
+        return {entry.name for entry in self.path.iterdir()} <= {_STATE, *HARMLESS} or self._state.exists()
 
     def _compare_with_earlier_run(self) -> None:
         earlier = _read(self.path / SUMMARY) or _read(self._record)
@@ -104,13 +107,13 @@ class ResultFolder:
         new = _flatten(self._identity["config"])
         for key in old | new:
             if old.get(key) != new.get(key) and not key.startswith(_FREE_KEYS):
-                raise UserError(
+                raise SetupError(
                     f"{self.path} holds a run whose {key} is {old.get(key)!r}, not {new.get(key)!r}: "
                     "pass --overwrite to replace it, or choose another output.path"
                 )
         if earlier["input_fingerprint"] != self._identity["input_fingerprint"]:
             raise UserError(
-                f"{new['input.path']} has changed since the run in {self.path}: pass --overwrite to start again"
+                f"{new['input.path']} or its mask has changed since the run in {self.path}: pass --overwrite"
             )
         if self.whole:
             self._remove_scratch()

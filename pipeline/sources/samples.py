@@ -32,7 +32,22 @@ def _write_slide(path: Path) -> None:
             tiff.write(image, subfiletype=1, **options)
 
 
-_SAMPLES: dict[str, Callable[[Path], None]] = {"slide": _write_slide}
+def _write_stack(path: Path) -> None:
+    """A made-up fluorescence stack: 60 bright balls under noise, in 16-bit voxels of 1 x 0.5 x 0.5 micrometres."""
+    rng = np.random.Generator(np.random.PCG64(0))
+    shape, size = (48, 192, 192), (1.0, 0.5, 0.5)
+    places = np.ogrid[tuple(slice(0, length * step, step) for length, step in zip(shape, size, strict=True))]
+    image = np.full(shape, 400)
+    for cell in rng.permutation(3 * 6 * 6)[:60]:  # a ball to a cell of 16 micrometres, so that none touch
+        centre = 16 * np.array(np.unravel_index(cell, (3, 6, 6))) + rng.integers(7, 10, 3)
+        inside = sum((place - at) ** 2 for place, at in zip(places, centre, strict=True)) < rng.integers(16, 37)
+        image[inside] = rng.integers(1500, 3000)
+    image += rng.integers(-40, 41, (3, *shape)).sum(axis=0)
+    sizes = {f"PhysicalSize{axis}": step for axis, step in zip("ZYX", size, strict=True)}
+    tifffile.imwrite(path, image.astype(np.uint16), ome=True, compression="zlib", metadata={"axes": "ZYX", **sizes})
+
+
+_SAMPLES: dict[str, Callable[[Path], None]] = {"slide": _write_slide, "stack": _write_stack}
 
 
 def sample_path(name: str) -> Path:

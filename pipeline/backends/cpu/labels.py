@@ -34,7 +34,7 @@ def label_core(features: Features, filtered: np.ndarray, links: np.ndarray, fiel
     flat_axes = 3 - links.shape[3]
     last_layers = [links[inner.layer(axis, inner.stop[axis] - 1).slices] for axis in range(3)]
     crossings = (
-        layer[..., axis - flat_axes] != 0 if axis >= flat_axes else np.zeros(layer.shape[:3], bool)
+        layer[..., axis - flat_axes] != 0 if axis >= flat_axes else np.broadcast_to(False, layer.shape[:3])
         for axis, layer in enumerate(last_layers)
     )
     return Parts(runs, firsts, sums, tuple(crossings))

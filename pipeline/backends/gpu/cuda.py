@@ -9,7 +9,7 @@ import cupy
 import numpy as np
 
 from pipeline.backends.device import Device, UnavailableError
-from pipeline.backends.gpu.runtime import Capabilities, Program, Runtime, turns_for
+from pipeline.backends.gpu.runtime import Capabilities, Program, Runtime, out_of_memory, turns_for
 
 
 class CudaRuntime(Runtime):
@@ -38,6 +38,8 @@ class CudaRuntime(Runtime):
         with queue:
             try:
                 yield
+            except cupy.cuda.memory.OutOfMemoryError as error:
+                raise out_of_memory(self.device) from error
             finally:
                 queue.synchronize()
 

@@ -54,6 +54,6 @@ def _crossings(runtime: Runtime, program: Program, links: Buffer, core: Box) -> 
     runtime.launch(program, "copy_crossings", int(ends[-1]), links, links.shape[:3], core.start, core.shape, joined)
     linked = np.split(runtime.download(joined), ends[:-1])
     return tuple(
-        linked[axis - flat_axes].reshape(face.shape) if axis >= flat_axes else np.zeros(face.shape, bool)
+        linked[axis - flat_axes].reshape(face.shape) if axis >= flat_axes else np.broadcast_to(False, face.shape)
         for axis, face in enumerate(faces)
     )

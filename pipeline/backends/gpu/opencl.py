@@ -1,5 +1,6 @@
 """The OpenCL runtime, through pyopencl. It assumes OpenCL 1.2 with 64-bit atomics, and no warp size."""
 
+import os
 import threading
 import warnings
 from collections.abc import Iterator
@@ -10,27 +11,28 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.tools
 
-from pipeline.backends.device import Device, UnavailableError
-from pipeline.backends.gpu.runtime import Capabilities, Program, Runtime, turns_for
+from pipeline.backends.device import OPENCL_DEVICE, Device, UnavailableError
+from pipeline.backends.gpu.runtime import Capabilities, Program, Runtime, out_of_memory, turns_for
 
 _ATOMICS = ("cl_khr_int64_base_atomics", "cl_khr_int64_extended_atomics")
 
 
-def list_devices() -> list[Any]:
-    """Every OpenCL device, GPUs first."""
+def list_devices(gpu_only: bool) -> list[Any]:
+    """The OpenCL devices, GPUs first."""
     try:
         devices = [device for platform in cl.get_platforms() for device in platform.get_devices()]
     except cl.Error:  # the loader reports having no platform as an error
         return []
-    return sorted(devices, key=lambda device: not device.type & cl.device_type.GPU)
+    gpus = [device for device in devices if device.type & cl.device_type.GPU]
+    return gpus if gpu_only else gpus + [device for device in devices if device not in gpus]
 
 
 class OpenClRuntime(Runtime):
     def __init__(self, gpu_only: bool) -> None:
-        devices = [device for device in list_devices() if device.type & cl.device_type.GPU or not gpu_only]
+        devices = list_devices(gpu_only)
         if not devices:
             raise UnavailableError(f"there is no OpenCL {'GPU' if gpu_only else 'device'}")
-        chosen = devices[0]
+        chosen = devices[int(os.environ.get(OPENCL_DEVICE, 0))]
         name, extensions = chosen.name.strip(), chosen.extensions.split()
         if missing := [extension for extension in _ATOMICS if extension not in extensions]:
             raise UnavailableError(f"the OpenCL device {name} lacks 64-bit atomics ({missing[0]})")
@@ -59,6 +61,8 @@ class OpenClRuntime(Runtime):
         self._current.queue, self._current.pool = queue
         try:
             yield
+        except cl.MemoryError as error:
+            raise out_of_memory(self.device) from error
         finally:
             self._current.queue.finish()
 

@@ -15,6 +15,7 @@ import numpy.typing as npt
 
 import cuda_kernels
 from pipeline.backends.device import Device
+from pipeline.errors import UserError
 from pipeline.geometry import Vec, ceil_div
 
 _VEC = np.dtype([("z", np.int32), ("y", np.int32), ("x", np.int32)])
@@ -152,6 +153,10 @@ class Runtime(ABC):
 def turns_for(memory: int) -> int:
     """Two chunks in flight keep a GPU busy while one waits for the host. A third helps where there is room."""
     return 3 if memory >= 24 * 2**30 else 2
+
+
+def out_of_memory(device: Device) -> UserError:
+    return UserError(f"a chunk does not fit the memory of {device.name}: lower compute.chunk, and pass --overwrite")
 
 
 def _bytes(shape: tuple[int, ...], dtype: np.dtype) -> int:

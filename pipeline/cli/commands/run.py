@@ -2,23 +2,53 @@
 
 import argparse
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pipeline.cli.options import add_config_options, config_from
+
+if TYPE_CHECKING:
+    from pipeline.results.result import Result
+
+
+def _shard(text: str) -> tuple[int, int]:
+    index, _, count = text.partition("/")
+    if not (index.isdecimal() and count.isdecimal()):
+        raise argparse.ArgumentTypeError("should be I/N, such as 0/10")
+    return int(index), int(count)
 
 
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser("run", help="run a config", description="Run a config, or resume its interrupted run.")
     add_config_options(parser)
     parser.add_argument("--overwrite", action="store_true", help="replace the run that the output folder holds")
+    parser.add_argument("--dry-run", action="store_true", help="print the plan, and write nothing")
+    parser.add_argument("--shard", type=_shard, metavar="I/N", help="of a batch, take every N-th input, from number I")
     parser.set_defaults(main=main)
 
 
-def main(options: argparse.Namespace) -> None:
+def main(options: argparse.Namespace) -> int:
     config = config_from(options)
+    if options.dry_run:
+        from pipeline.dry_run import describe_run
+
+        print(*describe_run(config, options.shard), sep="\n")
+        return 0
+    from pipeline.batch import SUMMARY, Batch
     from pipeline.runner import run
 
-    result = run(config, options.overwrite)
+    outcome = run(config, options.overwrite, options.shard)
+    if not isinstance(outcome, Batch):
+        print(_line(outcome))
+        return 0
+    failed = f", {len(outcome.failures)} failed: {', '.join(outcome.failures)}" if outcome.failures else ""
+    print(f"{outcome.path / SUMMARY}: {len(outcome.results)} done{failed}")
+    return 1 if outcome.failures else 0
+
+
+def _line(result: "Result") -> str:
     summary = result.summary
+    found = [f"{summary['regions']:,} regions"] if summary.get("regions") is not None else []
+    found += [f"{len(summary['kmeans']['centers'])} clusters"] if "kmeans" in summary else []
+    found += [f"{len(summary['svm']['classes'])} classes"] if "svm" in summary else []
     megapixels, seconds = math.prod(summary["image"]["shape"]) / 1e6, summary["seconds"]["total"]
-    print(f"{result.path}: {summary['regions']:,} regions; {megapixels:,.1f} Mpx in {seconds:.1f} s")
+    return f"{result.path}: {', '.join(found)}; {megapixels:,.1f} Mpx in {seconds:.1f} s on {summary['device']}"

@@ -1,0 +1,119 @@
+"""Nodes as batch jobs, through dask-jobqueue."""
+
+import asyncio
+import importlib
+import json
+import logging
+import math
+import os
+import shlex
+import signal
+import sys
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pipeline.cluster.launch import NODE, NODE_ENVIRONMENT, Launcher, import_path
+from pipeline.config.compute import ClusterConfig
+from pipeline.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+
+def _job_class(kind: str) -> Any:
+    if "dask_jobqueue" not in sys.modules:
+        # Its import replaces the handler of Ctrl-C with one that exits with status 0.
+        if threading.current_thread() is not threading.main_thread():
+            raise SetupError(f"cluster.kind {kind} must first be used from the main thread")
+        handler = signal.getsignal(signal.SIGINT)
+        try:
+            import dask_jobqueue  # noqa: F401
+        except ImportError as error:
+            raise SetupError(f"cluster.kind {kind} needs dask-jobqueue: install the hpc extra") from error
+        finally:
+            signal.signal(signal.SIGINT, handler)
+    return getattr(importlib.import_module(f"dask_jobqueue.{kind}"), f"{kind.upper()}Job")
+
+
+def make_job(cluster: ClusterConfig, orders_file: str) -> Any:
+    """A job that runs one node. Its script holds the path of the orders, never the credentials that are in them."""
+    from dask.utils import parse_bytes
+
+    kind, gpus, logs = cluster.kind, cluster.gpus, os.path.abspath(cluster.logs)
+    megabytes = math.ceil(parse_bytes(cluster.memory) / 2**20)
+    options: dict[str, Any] = {"account" if kind in ("slurm", "pbs") else "project": cluster.account}
+    if kind == "slurm":
+        ours = [f"-o {shlex.quote(logs.replace('%', '%%') + '/job-%j.log')}", *[f"--gres=gpu:{gpus}"] * bool(gpus)]
+    elif kind == "pbs":
+        ours = [f"-o {shlex.quote(logs + '/')}", "-j oe"]
+        options["resource_spec"] = f"select=1:ncpus={cluster.cores}:mem={megabytes}mb" + f":ngpus={gpus}" * bool(gpus)
+    elif kind == "sge":
+        ours = [f"-o {shlex.quote(logs + '/')}", f"-pe smp {cluster.cores}", *[f"-l gpu={gpus}"] * bool(gpus)]
+        options["resource_spec"] = f"m_mem_free={math.ceil(megabytes / cluster.cores)}M"
+    else:
+        ours = [f"-o {shlex.quote(logs + '/job-%J.log')}", *[f'-gpu "num={gpus}"'] * bool(gpus)]
+    # LSF's walltime has no seconds.
+    walltime = ":".join(cluster.walltime.split(":")[:2]) if kind == "lsf" else cluster.walltime
+    environment = NODE_ENVIRONMENT | ({"PYTHONPATH": path} if (path := import_path()) else {})
+    return _job_class(kind)(
+        scheduler="--",
+        name="seamfree",
+        job_name="seamfree",
+        cores=cluster.cores,
+        processes=1,
+        memory=cluster.memory,
+        queue=cluster.queue,
+        walltime=walltime,
+        python=f"exec {shlex.quote(sys.executable)} -P",
+        worker_command=f"{NODE} {shlex.quote(orders_file)}",
+        job_script_prologue=[f"export {name}={shlex.quote(value)}" for name, value in environment.items()]
+        + list(cluster.prologue),
+        job_extra_directives=[line for line in ours if not any(skip in line for skip in cluster.skip_directives)]
+        + list(cluster.directives),
+        job_directives_skip=list(cluster.skip_directives),
+        **options,
+    )
+
+
+class JobLauncher(Launcher):
+    def __init__(self, cluster: ClusterConfig, orders: dict[str, Any]) -> None:
+        super().__init__(orders)
+        self._cluster = cluster
+        self.logs = f"the logs in {os.path.abspath(cluster.logs)}"
+        self._jobs: list[Any] = []
+        self._orders_file: str | None = None
+        # Signals interrupt only the main thread. On this one a submission always ends, and is cancelled after it.
+        self._desk = ThreadPoolExecutor(1)
+
+    def start(self, contact: dict[str, str]) -> None:
+        try:
+            Path(self._cluster.logs).mkdir(parents=True, exist_ok=True)
+            handle, self._orders_file = tempfile.mkstemp(".json", ".orders-", self._cluster.logs)  # for its owner alone
+        except OSError as error:
+            raise SetupError(f"cannot write to cluster.logs {self._cluster.logs}: {error.strerror}") from error
+        with os.fdopen(handle, "w") as file:
+            file.writelines(json.dumps(message) + "\n" for message in (self.orders, contact))
+        for _ in range(self._cluster.jobs):
+            job = make_job(self._cluster, self._orders_file)
+            self._jobs.append(job)
+            try:
+                self._desk.submit(asyncio.run, job.start()).result()
+            except OSError as error:
+                raise SetupError(
+                    f"cluster.kind is {self._cluster.kind}, but {job.submit_command} cannot run: {error}"
+                ) from error
+            except (RuntimeError, ValueError) as error:
+                message = " ".join(str(error).rpartition("stderr:")[2].split())
+                raise SetupError(f"{job.submit_command} refused the job: {message}") from error
+        log.info("submitted jobs %s; waiting for a worker", ", ".join(job.job_id for job in self._jobs))
+
+    def stop(self) -> None:
+        for job in self._jobs:
+            self._desk.submit(asyncio.run, job.close())
+        self._desk.shutdown()
+        if self._orders_file:
+            with suppress(FileNotFoundError):
+                os.unlink(self._orders_file)

@@ -1,0 +1,98 @@
+"""Start a scheduler, or join one. Whoever can reach a scheduler can run any code, so a port of ours needs TLS."""
+
+import logging
+import socket
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import dask
+from distributed import Client, Scheduler, Security, SpecCluster, performance_report
+
+from pipeline.cluster.dask_executor import DaskExecutor
+from pipeline.cluster.launch import LOOPBACK, Launcher
+from pipeline.cluster.resources import Slot, allowed_cores
+from pipeline.cluster.worker import SETTINGS, SlotWorker, warm_up
+from pipeline.config.compute import ClusterConfig, ComputeConfig
+from pipeline.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def connect(compute: ComputeConfig, cluster: ClusterConfig, launcher: Launcher | None) -> Iterator[DaskExecutor]:
+    with ExitStack() as stack:
+        stack.enter_context(dask.config.set(SETTINGS))
+        if cluster.kind == "external":
+            client = stack.enter_context(_join(cluster))
+            log.info("dashboard: %s", client.dashboard_link)
+        else:
+            spec = stack.enter_context(_start(compute, cluster, launcher))
+            if launcher is not None:
+                security = spec.security
+                launcher.start(
+                    {
+                        "address": spec.scheduler_address,
+                        "certificate": security.tls_ca_file,
+                        "key": security.tls_worker_key,
+                    }
+                )
+            client = stack.enter_context(Client(spec, set_as_default=False))
+            if cluster.dashboard is not None:
+                host = cluster.dashboard.rpartition(":")[0]
+                log.info("dashboard: http://%s:%d/status", host, spec.scheduler.http_server.port)
+        if cluster.performance_report:
+            Path(cluster.performance_report).parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(client.as_current())
+            stack.enter_context(performance_report(cluster.performance_report))
+        yield DaskExecutor(client, launcher, cluster.timeout)
+
+
+def _join(cluster: ClusterConfig) -> Client:
+    """The credentials, if any, are those of Dask's own configuration."""
+    address = str(cluster.address)
+    is_file = "://" not in address and not address.rpartition(":")[2].isdecimal()
+    if is_file and not Path(address).is_file():
+        raise SetupError(f"cluster.address {address} is no scheduler's address, and no file")
+    place: dict[str, Any] = {"scheduler_file" if is_file else "address": address}
+    try:
+        return Client(**place, timeout=min(cluster.timeout, 10), set_as_default=False)
+    except (OSError, ValueError, TypeError) as error:
+        raise SetupError(f"cannot join the scheduler at cluster.address {address}: {error}") from error
+
+
+def _start(compute: ComputeConfig, cluster: ClusterConfig, launcher: Launcher | None) -> SpecCluster:
+    workers = {}
+    if launcher is None:  # tasks stay in this process, so there is no port to guard
+        warm_up(compute.device)
+        security, network = Security(), {"protocol": "inproc"}
+        slot = Slot({}, allowed_cores() if compute.threads == "auto" else compute.threads, 1, 1)
+        workers[0] = {"cls": SlotWorker, "options": {"slot": slot, "security": security, **network}}
+    else:
+        security, network = (
+            Security.temporary(),
+            {"protocol": "tls", "host": _host(cluster) if launcher.remote else LOOPBACK},
+        )
+    # Even with no dashboard, Dask serves HTTP.
+    served = {"dashboard": cluster.dashboard is not None, "dashboard_address": cluster.dashboard or f"{LOOPBACK}:0"}
+    scheduler = {"cls": Scheduler, "options": {"port": 0, "security": security, **served, **network}}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Port .* is already in use")
+        try:
+            return SpecCluster(workers, scheduler, security=security, silence_logs=logging.CRITICAL)
+        except RuntimeError as error:
+            cause = error.__cause__.__cause__ if error.__cause__ else None
+            if isinstance(cause, OSError):
+                raise SetupError(f"cannot listen where cluster.dashboard and cluster.interface say: {cause}") from error
+            raise
+
+
+def _host(cluster: ClusterConfig) -> str:
+    from distributed.utils import get_ip_interface
+
+    try:
+        return get_ip_interface(cluster.interface) if cluster.interface else socket.gethostbyname(socket.gethostname())
+    except (OSError, ValueError) as error:
+        raise SetupError(f"cluster.interface: {error}") from error

@@ -1,0 +1,48 @@
+"""Dask's worker, as seamfree sets it up."""
+
+import threading
+from contextlib import suppress
+from typing import Any
+
+from distributed import Worker, get_worker
+
+from pipeline.backends import get_backend
+from pipeline.backends.device import DeviceChoice, Hardware
+from pipeline.cluster.launch import LOOPBACK
+from pipeline.cluster.resources import Slot, allowed_memory
+from pipeline.errors import UserError
+
+SETTINGS = {
+    "distributed.worker.profile.enabled": False,  # the sampling profiler takes the GIL a hundred times a second
+    "distributed.admin.system-monitor.gil.enabled": False,
+    "distributed.scheduler.allowed-failures": 5,  # a worker's death counts against every task that it had
+}
+
+
+class SlotWorker(Worker):
+    """Tasks keep nothing in it, so it has nothing to spill, and pausing it at a memory limit would free nothing."""
+
+    def __init__(self, address: str, slot: Slot, **options: Any) -> None:
+        super().__init__(address, nthreads=slot.threads, memory_limit=0, dashboard_address=f"{LOOPBACK}:0", **options)
+        self.slot = slot
+
+
+def warm_up(choice: DeviceChoice) -> None:
+    """Open the device, which is mostly a wait for its driver, while numba loads."""
+
+    def open_device() -> None:
+        with suppress(UserError):  # the probe reports it
+            get_backend(choice)
+
+    threading.Thread(target=open_device).start()
+    from pipeline.compiled import load_numba
+
+    load_numba()
+
+
+def probe(choice: DeviceChoice, _: object) -> Hardware:
+    """A task: what falls to the worker that runs it."""
+    worker, device = get_worker(), get_backend(choice).device
+    if isinstance(worker, SlotWorker):
+        return worker.slot.share(device)
+    return Hardware(device, worker.state.nthreads, worker.memory_manager.memory_limit or allowed_memory())

@@ -1,0 +1,72 @@
+"""A plan in words, for the log and for a dry run."""
+
+import logging
+import math
+
+import numpy as np
+
+from pipeline.algorithms.meanshift import SUBPIXELS
+from pipeline.backends.device import Hardware
+from pipeline.plan import Plan
+from pipeline.plan.sizing import Costs
+
+log = logging.getLogger(__name__)
+
+# Bytes, as measured on dense H&E tissue. Other images have fewer, larger regions.
+_PIXELS_PER_REGION = 4.4  # times min_size
+_LABEL_BYTES = 0.36  # for each pixel, pyramid included
+_RUN_BYTES = 0.3
+_TABLE_SHARE = 0.7  # of a region's sums
+
+
+def _by(plan: Plan, sides: tuple[float, ...]) -> str:
+    return " x ".join(f"{side:.10g}" for side in sides[-plan.image.ndim :])
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
+
+
+def describe_device(hardware: Hardware) -> str:
+    device = hardware.device
+    workers = f"{hardware.workers} x {hardware.threads} worker threads"
+    return f"device: {device.kind} ({device.name}), {workers}" + f"; {device.reason}" * bool(device.reason)
+
+
+def describe_grid(plan: Plan) -> list[str]:
+    """Also warns of radii that are likely not what the user means."""
+    lines = [f"chunks: {len(plan.chunks):,} of {_by(plan, plan.chunk)} pixels, for {_by(plan, plan.image.shape)}"]
+    if plan.recipe is not None:
+        meanshift = plan.recipe.meanshift
+        radii = {
+            axis: radius / SUBPIXELS
+            for axis, radius in list(zip("zyx", meanshift.radii, strict=True))[-meanshift.axes :]
+        }
+        lines.append("radii: " + ", ".join(f"{axis} {radius:g}" for axis, radius in radii.items()) + " pixels")
+        if thin := [axis for axis, radius in radii.items() if radius <= 1]:
+            log.warning(
+                "the radius along %s is 1 pixel or less, so the filter does not smooth along it", " and ".join(thin)
+            )
+        if meanshift.axes == 3 and plan.image.pixel_size is None:
+            log.warning(
+                "the voxel size is unknown, so radii do not follow it: set input.pixel_size if voxels are not cubes"
+            )
+    return lines
+
+
+def describe_costs(plan: Plan, hardware: Hardware, filtered: bool) -> list[str]:
+    costs, device, image = Costs(plan.image, plan.recipe), hardware.device, plan.image
+    memory = f"{_size(hardware.threads * costs.host_bytes(plan.chunk, device))} for each worker"
+    if device.memory is not None:
+        memory += f", and {_size(device.turns * costs.device_bytes(plan.chunk))} on its GPU"
+    pixels = math.prod(image.shape)
+    picture = filtered * pixels * image.channels * np.dtype(image.dtype).itemsize
+    sums = 0.0
+    if plan.recipe is not None:
+        sums = 8 * plan.recipe.layout.width * pixels / max(_PIXELS_PER_REGION * plan.recipe.meanshift.min_size, 1)
+    return [
+        f"halo: {_by(plan, costs.halo)} pixels, widened where a chunk needs it",
+        f"memory: about {memory}",
+        f"scratch: about {_size(_RUN_BYTES * pixels + sums + picture)}",
+        f"output: about {_size(_LABEL_BYTES * pixels + _TABLE_SHARE * sums + picture)}",
+    ]
