@@ -6,17 +6,23 @@ from dataclasses import dataclass
 import numpy as np
 import PIL.Image
 
+from pipeline.geometry import Box
 from pipeline.results.legend import Category
-from pipeline.sources.image import ImageInfo
+from pipeline.sources.image import Image, ImageInfo
 
 SHOWN = 3  # channels
 _OUTLINE = (255, 240, 0, 255)
 _HATCH = ((120, 130, 140, 70), (120, 130, 140, 230))
 
 
+def shown_values(image: Image, box: Box) -> np.ndarray:
+    """The channels that pictures show, in a box of the uncropped image. They include what the `mask` key hides."""
+    return image.read_channels(box, image.channels[:SHOWN]).values
+
+
 @dataclass(frozen=True)
 class Display:
-    """How the first three channels become colours: grey for one, green and magenta for two, else red, green, blue."""
+    """How the shown channels become colours: grey for one, green and magenta for two, else red, green, blue."""
 
     low: np.ndarray
     high: np.ndarray
@@ -24,7 +30,7 @@ class Display:
     @classmethod
     def fit(cls, image: ImageInfo, samples: Sequence[np.ndarray]) -> "Display":
         """`samples` are unmasked pixels, as (pixel, channel)."""
-        pixels = np.concatenate([sample[:: len(sample) // 2**15 + 1, :SHOWN] for sample in samples])
+        pixels = np.concatenate([sample[:: len(sample) // 2**15 + 1] for sample in samples])
         pixels = pixels[np.isfinite(pixels).all(axis=1)].astype(float)
         if (image.rgb and image.dtype == "uint8") or not len(pixels):
             return cls(np.zeros(1), np.full(1, 255.0))
@@ -34,7 +40,6 @@ class Display:
 
     def picture(self, values: np.ndarray) -> PIL.Image.Image:
         """`values` are (y, x, channel)."""
-        values = values[..., :SHOWN]
         if values.dtype != np.uint8 or self.low.any() or (self.high != 255).any():
             with np.errstate(over="ignore", invalid="ignore"):  # masked pixels may hold anything
                 values = np.nan_to_num((values - self.low) * (255 / (self.high - self.low))).clip(0, 255)

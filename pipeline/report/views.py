@@ -12,7 +12,7 @@ import numpy as np
 from pipeline.config.input import InputConfig
 from pipeline.errors import UserError
 from pipeline.geometry import Box, Grid, Vec, ceil_div, vec
-from pipeline.pictures import SHOWN, borders
+from pipeline.pictures import borders, shown_values
 from pipeline.results.omezarr_reader import Labels
 from pipeline.sources import open_image
 from pipeline.sources.image import Image
@@ -64,8 +64,8 @@ def _thumbnail(image: Image, config: InputConfig, box: Box, step: Vec, each: Cal
 
     def strip(top: int) -> np.ndarray:
         part = span & Box((span.start[0], top, 0), (span.stop[0], top + rows, span.stop[2]))
-        values = level.read_uncropped(part).values[0]
-        return values[y[(y >= top) & (y < top + rows)] - part.start[1]][:, x - x[0], :SHOWN]
+        values = shown_values(level, part)[0]
+        return values[y[(y >= top) & (y < top + rows)] - part.start[1]][:, x - x[0]]
 
     return np.concatenate(list(each(strip, sorted(set((y // rows * rows).tolist())))))
 
@@ -96,4 +96,4 @@ def crop_boxes(whole: View, side: int) -> list[Box]:
 
 def crop(layers: dict[str, Path], image: Image, box: Box) -> View:
     labels = {name: Labels(path).read(box)[0] for name, path in layers.items()}
-    return View(box, labels, image.read(box).values[0, ..., :SHOWN])
+    return View(box, labels, shown_values(image, box.shift(image.crop.start))[0])
