@@ -41,4 +41,5 @@ def _content(image: Image, box: Box) -> tuple[float, int]:
     values = np.where(valid[..., None], pixels.values, np.float32(np.nan))
     for _ in range(2):
         values = values[:, :-1:2, :-1:2] + values[:, 1::2, :-1:2] + values[:, :-1:2, 1::2] + values[:, 1::2, 1::2]
-    return sum(float(np.nansum(np.diff(values, axis=axis).astype(float) ** 2)) for axis in (1, 2)), int(valid.sum())
+    # By its root, so that detail all over counts for more than a few sharp edges.
+    return sum(float(np.nansum(np.abs(np.diff(values, axis=axis)) ** 0.5)) for axis in (1, 2)), int(valid.sum())
