@@ -89,3 +89,10 @@ def test_refusals(tmp_path, capsys, sweeps, words):
     assert main(["preview", str(path), *(f"--sweep={sweep}" for sweep in sweeps)]) == 2
     assert words in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_a_sweep_of_k_means_shows_clusters(tmp_path):
+    path = config_file(tmp_path, sparse((60, 60), (10, 10), 40))
+    shown = preview(load_config(path), [("kmeans.clusters", [2, 5])])
+    assert [panel.count for panel in shown.panels] == ["2 clusters", "5 clusters"]
+    assert [panel.labels.max() for panel in shown.panels] == [2, 5]

@@ -87,12 +87,9 @@ def _batch(part: Part, z: int, labels: np.ndarray, patches: np.ndarray) -> Batch
     else:
         columns = {"label": labels[first], "size": shapely.area(shapes).astype(np.int64)}
     if part.options.simplify:
-        shapes = shapely.simplify(shapes, part.options.simplify)
+        # `shapely.simplify` takes time by the square of a shape's rings, and a dissolved class has millions.
+        simpler = [shapely.coverage_simplify(shapely.get_parts(shape), part.options.simplify) for shape in shapes]
+        shapes = np.array([shapely.multipolygons(patches) for patches in simpler], object)
     matrix = part.transform
     shapes = shapely.transform(shapes, lambda xy: xy[:, :1] * matrix[:, 0] + xy[:, 1:] * matrix[:, 1] + matrix[:, 2])
-    if part.options.simplify:
-        broken = ~shapely.is_valid(shapes)
-        shapes[broken] = shapely.make_valid(shapes[broken], method="structure", keep_collapsed=False)
-        single = shapely.get_type_id(shapes) == shapely.GeometryType.POLYGON
-        shapes[single] = shapely.multipolygons(shapes[single, None])
     return Batch(part.plane(z), shapely.orient_polygons(shapes), columns)

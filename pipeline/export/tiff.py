@@ -12,7 +12,7 @@ from pipeline.errors import UserError
 from pipeline.export.part import Part, geo_module
 from pipeline.geometry import ceil_div
 from pipeline.results.omezarr import TOP_SIDE
-from pipeline.results.rows import column
+from pipeline.results.table import read_part
 
 _TILE = 256
 
@@ -56,7 +56,8 @@ def _tiles(part: Part, stride: int, kept: np.ndarray | None) -> Iterator[np.ndar
 
 
 def _large_regions(part: Part) -> np.ndarray:
-    return np.concatenate([[False], *(column(file, "size") >= part.options.min_area for file in part.rows.parts)])
+    sizes = (read_part(file, ["size"])["size"] for file in part.rows.parts)
+    return np.concatenate([[False], *(size >= part.options.min_area for size in sizes)])
 
 
 def _colour_map(part: Part) -> np.ndarray:

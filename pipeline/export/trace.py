@@ -63,13 +63,13 @@ def _corners(labels: np.ndarray, patches: np.ndarray, top: int) -> np.ndarray:
 def _polygons(corners: np.ndarray, min_hole: int) -> tuple[np.ndarray, np.ndarray]:
     if not len(corners):
         return np.empty(0, np.int64), np.empty(0, object)
-    corners = corners[np.lexsort((corners["east"], corners["x"], corners["y"], corners["patch"]))]
+    corners = corners[_order(corners, "y", "x", "east")]
     patch, y, x, south = (corners[name] for name in ("patch", "y", "x", "south"))
     # Where a patch meets itself at a point, its outline turns round the two pixels that are not its own. That gives
     # two rings that touch, which is valid, and never a ring that touches itself.
     twice = np.flatnonzero((patch[1:] == patch[:-1]) & (y[1:] == y[:-1]) & (x[1:] == x[:-1]))
     south[np.concatenate([twice, twice + 1])] ^= True
-    by_column = np.lexsort((south, y, x, patch))
+    by_column = _order(corners, "x", "y", "south")
     upright = np.empty(len(corners), np.int64)
     upright[by_column] = by_column.reshape(-1, 2)[:, ::-1].ravel()
     order, ring = _walk(upright)
@@ -78,6 +78,11 @@ def _polygons(corners: np.ndarray, min_hole: int) -> tuple[np.ndarray, np.ndarra
     shell = np.diff(patch[firsts], prepend=-1) != 0  # a patch's first corner is on its outer ring
     kept = shell | (shapely.area(shapely.polygons(rings)) >= min_hole) if min_hole else slice(None)
     return corners["label"][firsts[shell]], shapely.polygons(rings[kept], indices=np.cumsum(shell)[kept] - 1)
+
+
+def _order(corners: np.ndarray, line: str, along: str, way: str) -> np.ndarray:
+    place = corners[line].astype(np.int64) << 32 | corners[along] << 1 | corners[way]
+    return np.lexsort((place, corners["patch"]))
 
 
 @jit

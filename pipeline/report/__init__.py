@@ -37,12 +37,12 @@ def write_report(folder: Path, summary: dict[str, Any], image: Image) -> None:
         boxes = views.crop_boxes(whole, _SIDE if info.ndim == 2 else 256)
         crops = pool.map(partial(views.crop, layers, image), boxes)
         sizes, painted = np.zeros(0, int), False
-        if summary.get("regions") and (folder / TABLE).exists():
+        if summary.get("regions"):
             from pipeline.report import table
 
             rows = table.Rows(folder / TABLE, pool.map)
             sizes = table.size_histogram(rows, pool.map)
-            if whole.values is None and "regions" in layers:
+            if whole.values is None:
                 channels = min(info.channels, pictures.SHOWN)
                 whole.values, painted = table.mean_colours(rows, whole.labels["regions"], channels), True
         shown = [whole, *crops]
@@ -54,7 +54,6 @@ def write_report(folder: Path, summary: dict[str, Any], image: Image) -> None:
         run=summary,
         name=Path(summary["config"]["input"]["path"]).name,
         image=info,
-        layer_names=list(layers),
         pixel_measure=math.prod(spacing) if spacing else None,
         masked=float(np.mean(whole.any_labels == 0)),
         whole=figures[0],

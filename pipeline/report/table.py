@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from pipeline.geometry import ceil_div
-from pipeline.results.rows import Rows, column
+from pipeline.results.rows import Rows
+from pipeline.results.table import read_part
 
 MOST_PARTS = 128
 
@@ -18,7 +19,7 @@ def size_histogram(rows: Rows, each: Callable[..., Any]) -> np.ndarray:
 
 
 def _count_sizes(part: Path) -> np.ndarray:
-    exponents = (column(part, "size").astype(np.float64).view(np.int64) >> 52) - 1023
+    exponents = (read_part(part, ["size"])["size"].astype(np.float64).view(np.int64) >> 52) - 1023
     return np.bincount(exponents, minlength=64)
 
 

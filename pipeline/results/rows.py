@@ -1,4 +1,4 @@
-"""Read the numbers of the region table by label, a part and a column at a time."""
+"""Read the numbers of the region table by label, a part at a time."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -10,12 +10,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline.errors import UserError
+from pipeline.results.table import list_parts, read_part
 
 
 class Rows:
     def __init__(self, table: Path, each: Callable[..., Any] = map) -> None:
         """`each` may be a thread pool's map."""
-        self.parts = sorted(table.glob("*.parquet"))
+        self.parts = list_parts(table)
         if not self.parts:
             raise UserError(f"{table} is missing")
         self._each = each
@@ -42,14 +43,8 @@ class Rows:
 
         def fill(index: int) -> None:
             here = slice(ends[index], ends[index + 1])
-            for name in names:
-                out[name][here] = column(self.parts[index], name)[labels[here] - firsts[index]]
+            for name, column in read_part(self.parts[index], names).items():
+                out[name][here] = column[labels[here] - firsts[index]]
 
         list(self._each(fill, np.flatnonzero(np.diff(ends))))
         return out
-
-
-def column(part: Path, name: str) -> np.ndarray:
-    chunks = pq.ParquetFile(part, memory_map=True).read([name], use_threads=False).column(0).chunks
-    arrays = [np.from_dlpack(chunk) for chunk in chunks]  # `to_numpy` would import pandas
-    return arrays[0] if len(arrays) == 1 else np.concatenate([np.empty(0, np.uint8), *arrays])

@@ -22,7 +22,7 @@ def add_parser(commands: Any) -> None:
     add("--roi", help="a part, in level-0 pixels of the uncropped image, such as y=0:8000,x=2000:6000")
     add("--min-area", type=int, default=0, metavar="PIXELS", help="leave out smaller regions, or patches of a class")
     add("--min-hole", type=int, default=0, metavar="PIXELS", help="fill smaller holes in outlines")
-    add("--simplify", type=float, default=0, metavar="PIXELS", help="let outlines stray this far from pixel edges")
+    add("--simplify", type=float, default=0, metavar="PIXELS", help="smooth away steps of about this size")
     add("--split", action="store_true", help="write each connected patch as a feature of its own")
     add("--force", action="store_true", help="write more than a viewer is likely to load")
     parser.set_defaults(main=main)
