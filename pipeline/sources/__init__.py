@@ -14,6 +14,7 @@ from pipeline.sources.fingerprints import fingerprint
 from pipeline.sources.formats import is_shapes, locate, open_raster
 from pipeline.sources.image import Image
 from pipeline.sources.masks import Mask, MaskedImage
+from pipeline.sources.raster import Raster
 from pipeline.sources.tissue import find_glass
 
 __all__ = ["FileSource", "fingerprint", "is_shapes", "locate", "open_image"]
@@ -25,7 +26,7 @@ _OPENING = threading.Lock()
 
 def open_image(config: InputConfig) -> Image:
     """The input with no `mask`."""
-    image = _open(config, None, None)
+    image = Image(with_palette(decoded_once(_raster(config), None)), config)
     if image.guessed_z:
         name, depth = image.raster.name, image.whole.shape[0]
         log.info("%s does not name its axis of length %d; taking it as z (input.axes can say otherwise)", name, depth)
@@ -61,10 +62,10 @@ class FileSource:
 
 @lru_cache(maxsize=4)
 def _open_cached(source: FileSource) -> Image:
-    return _open(InputConfig.model_validate_json(source.config), source.mask, source.decoded)
-
-
-def _open(config: InputConfig, mask: Mask | None, decoded: Path | None) -> Image:
-    stored = open_raster(str(config.path), config.series, config.level)
-    raster = with_palette(decoded_once(stored, decoded and decoded / "image"))
+    config, mask, decoded = InputConfig.model_validate_json(source.config), source.mask, source.decoded
+    raster = with_palette(decoded_once(_raster(config), decoded and decoded / "image"))
     return Image(raster, config) if mask is None else MaskedImage(raster, config, mask, decoded and decoded / "mask")
+
+
+def _raster(config: InputConfig) -> Raster:
+    return open_raster(str(config.path), config.series, config.level)

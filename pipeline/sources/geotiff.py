@@ -7,6 +7,7 @@ from typing import Any
 
 from pipeline.errors import UserError
 from pipeline.sources.formats import geo_module
+from pipeline.sources.raster import coarsened
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +30,7 @@ def georeference(path: Path, page: Any, downsample: dict[str, float]) -> dict[st
         return {}
     if keys.get("GTRasterTypeGeoKey") == _PIXEL_IS_POINT:
         c, f = c - (a + b) / 2, f - (d + e) / 2
-    x, y = downsample["x"], downsample["y"]
-    facts: dict[str, Any] = {"crs": _crs(path, keys), "transform": (a * x, b * y, c, d * x, e * y, f)}
+    facts: dict[str, Any] = {"crs": _crs(path, keys), "transform": coarsened((a, b, c, d, e, f), downsample)}
     projected = keys.get("GTModelTypeGeoKey") == _PROJECTED
     if projected and (metres := _METRES.get(keys.get("ProjLinearUnitsGeoKey", 0))):
         facts |= {"sizes": {"y": math.hypot(b, e) * metres, "x": math.hypot(a, d) * metres}, "unit": "meter"}

@@ -126,7 +126,7 @@ class Image:
             conditions.append(stored[..., self.alpha - first] != 0)
         if self.nodata is not None:
             with np.errstate(over="ignore"):  # a Python number is compared in the pixels' own type
-                nodata = int(self.nodata) if self.dtype.kind != "f" and self.nodata.is_integer() else self.nodata
+                nodata = int(self.nodata) if self.dtype.kind != "f" and self.nodata % 1 == 0 else self.nodata
                 conditions.append(reduce(np.logical_or, np.moveaxis(values != nodata, -1, 0)))
         if self.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
             conditions.append(finite.all(axis=-1))

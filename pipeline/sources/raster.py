@@ -49,7 +49,8 @@ class Raster:
     tile: tuple[int, ...]  # the piece that is decoded at once
     read: Reader
     files: tuple[str, ...] = ()  # the files, folders or URLs that it is read from
-    counts: dict[str, int] = field(default_factory=dict)  # how many series and levels the file has
+    series: int = 1  # how many the file has
+    levels: int = 1  # how many this series has
     has_gaps: bool = False  # whether `read` can find no data
     palette: np.ndarray | None = None  # the grey, RGB or RGBA that each stored value stands for
     rgb: bool | None = None  # None where the format has no way to say
@@ -72,6 +73,12 @@ def check_size(name: str, shape: Sequence[int]) -> None:
             f"{name} has the shape {tuple(shape[shape[0] == 1 :])}, past the limit of "
             f"{MAX_AXIS:,} pixels along an axis and {MAX_PIXELS:,} in all"
         )
+
+
+def coarsened(transform: Sequence[float], downsample: dict[str, float]) -> tuple[float, ...]:
+    """The map transform of a level, from that of level 0."""
+    (a, b, c, d, e, f), x, y = transform, downsample["x"], downsample["y"]
+    return a * x, b * y, c, d * x, e * y, f
 
 
 def overlaps(start: int, stop: int, length: int) -> list[tuple[int, slice, slice]]:

@@ -2,37 +2,59 @@
 
 import argparse
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pipeline.config.input import InputConfig
 
 
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser("info", help="describe an image", description="Say how seamfree reads an image.")
-    parser.add_argument("image", metavar="IMAGE")
+    add_image_options(parser)
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.set_defaults(main=main)
 
 
-def main(options: argparse.Namespace) -> None:
-    from pipeline.config import validate
+def add_image_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("image", metavar="IMAGE", help="a file, or a Zarr store's folder or URL")
+    parser.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="a key of input, such as input.axes=zyx"
+    )
+
+
+def input_from(options: argparse.Namespace) -> "InputConfig":
     from pipeline.config.input import InputConfig
+    from pipeline.config.load import parse_setting, validate
+
+    keys = {key.removeprefix("input."): value for key, value in map(parse_setting, options.set)}
+    return validate(InputConfig, keys | {"path": options.image})
+
+
+def main(options: argparse.Namespace) -> None:
     from pipeline.sources import open_image
 
-    image = open_image(validate(InputConfig, {"path": options.image}))
+    image = open_image(input_from(options))
     info = image.info
     facts = {
         "axes": info.axes,
         "shape": info.shape[-info.ndim :],
         "channels": info.channels,
-        "channel_names": image.raster.channel_names or None,
+        "channel_names": info.channel_names,
         "dtype": info.dtype,
         "rgb": info.rgb,
+        "alpha": image.alpha is not None,
+        "nodata": json.loads(json.dumps(image.nodata), parse_constant=str),  # JSON has no NaN
         "pixel_size": info.pixel_size,
         "tile": image.tile[-info.ndim :],
-        "crs": None,
-        "transform": None,
+        "series": image.raster.series,
+        "levels": image.raster.levels,
+        "times": image.lengths.get("t", 1),
+        "crs": info.crs,
+        "transform": info.transform,
     }
     if options.json:
         print(json.dumps(facts))
-    else:
-        for name, value in facts.items():
-            print(f"{name + ':':15}{value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}")
+        return
+    for name, value in facts.items():
+        unit = " um" if name == "pixel_size" and value else ""
+        print(f"{name + ':':15}{value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}{unit}")
