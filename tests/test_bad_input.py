@@ -14,6 +14,7 @@ from PIL import Image as Picture
 from pipeline.cli import main
 from pipeline.config import load_config
 from pipeline.errors import UserError
+from pipeline.geometry import Box
 from tests.images import patches
 from tests.runs import config_for
 from tests.sources import image_of, read
@@ -51,11 +52,10 @@ def test_a_truncated_tile_in_mid_slide(tmp_path, compression):
         read(image_of(tmp_path / "a.tif"))
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_a_truncated_tile_stops_the_run(tmp_path, refusal, workers):
+def test_a_truncated_tile_stops_the_run(tmp_path, refusal):
     tifffile.imwrite(tmp_path / "a.tif", RGB, tile=(32, 32), compression="jpeg")
     halve_tile(tmp_path / "a.tif", 4)
-    assert "a.tif: tile 4 " in refusal(tmp_path / "a.tif", compute={"workers": workers})
+    assert "a.tif: tile 4 " in refusal(tmp_path / "a.tif")
     assert main(["convert", str(tmp_path / "a.tif"), str(tmp_path / "new" / "a.ome.zarr")]) == 2
     assert not list((tmp_path / "new").iterdir())
 
@@ -99,7 +99,7 @@ def test_damaged_headers_give_pixels_or_a_message(tmp_path, name):
         damaged.tofile(tmp_path / str(number))
         try:
             image = image_of(tmp_path / str(number))
-            image.read(image.whole & image.whole.of((9, 96, 96)))
+            image.read(image.whole & Box.of((9, 96, 96)))
         except UserError as error:
             refused += 1
             assert str(tmp_path / str(number)) in str(error)

@@ -27,7 +27,7 @@ class Selection(Section):
     channels: Annotated[tuple[Index | str, ...], Field(min_length=1)] | None = None
     axes: str | None = None
     pixel_size: Positive | tuple[Positive, ...] | None = None
-    nodata: float | None = None
+    nodata: Annotated[Number, Field(allow_inf_nan=True)] | None = None
     roi: dict[Literal["z", "y", "x"], Span] | None = None
 
     @field_validator("channels", mode="before")

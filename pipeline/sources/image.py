@@ -53,9 +53,7 @@ class Image:
         self._names = raster.channel_names if len(raster.channel_names) == stored and any(raster.channel_names) else ()
         chosen = [self.channel_index("input.channels", channel) for channel in selection.channels or ()]
         # A band that is tagged as alpha but asked for, such as near infrared, is data.
-        self.alpha = (
-            raster.alpha if stored > 1 and raster.alpha in range(stored) and raster.alpha not in chosen else None
-        )
+        self.alpha = raster.alpha if stored > (raster.alpha or 1) and raster.alpha not in chosen else None
         _check_channels(raster.name, len(chosen) or stored - (self.alpha is not None))
         self.channels = chosen or [channel for channel in range(stored) if channel != self.alpha]
         self.nodata = raster.nodata if selection.nodata is None else selection.nodata

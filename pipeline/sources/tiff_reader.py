@@ -116,7 +116,7 @@ def _check_whole(page: _Page, pieces: int, kind: str) -> None:
     if not page.plain and min(len(page.offsets), len(page.counts)) < pieces:
         raise UserError(f"{page.path} is damaged: it lists {len(page.offsets):,} of its {pieces:,} {kind}s")
     size = os.path.getsize(page.path)
-    if max(map(operator.add, page.offsets, page.counts)) > size:
+    if operator.index(max(map(operator.add, page.offsets, page.counts))) > size:
         first = next(index for index, end in enumerate(map(operator.add, page.offsets, page.counts)) if end > size)
         raise UserError(f"{page.path} is cut off: {kind} {first} ends past its {size:,} bytes")
 

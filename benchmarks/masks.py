@@ -1,0 +1,49 @@
+"""What a mask saves: the whole command on a slide that is 70% glass, against one that is all tissue."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import imagecodecs
+import numpy as np
+import shapely
+import tifffile
+
+from benchmarks.common import JPEG_QUALITY, TILE, Row, crop_of, run_command, side_for, write_mosaic
+from pipeline.backends import get_backend
+from pipeline.cluster.resources import allowed_cores
+
+TISSUE = 0.3  # of the slide, as a disc in its middle
+
+
+def _with_glass(path: Path, full: Path, glass: np.ndarray, tissue: np.ndarray) -> Path:
+    """`tissue` says which tiles to take from the full slide."""
+    blank = imagecodecs.jpeg8_encode(glass, level=JPEG_QUALITY, subsampling=(2, 2))
+    with tifffile.TiffFile(full) as tiff:
+        page = tiff.pages.first
+        stored = tiff.filehandle.read_segments(page.dataoffsets, page.databytecounts, buffersize=2**24)
+        tiles = (data if tissue.flat[index] else blank for data, index in stored)
+        layout = {name: getattr(page, name) for name in ("shape", "dtype", "tile", "photometric", "compression")}
+        tifffile.imwrite(path, tiles, bigtiff=True, metadata=None, **layout)
+    return path
+
+
+def rows(slide: Path) -> Iterator[Row]:
+    side = side_for(4e9 if get_backend("auto").device.kind == "cuda" else 16e6 * allowed_cores())
+    count = side // TILE
+    distances = np.hypot(*(np.indices((count, count)) - count / 2 + 0.4))
+    tissue = distances <= np.quantile(distances, TISSUE)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        full = write_mosaic(folder / "full.tif", crop_of(slide), side)
+        partial = _with_glass(folder / "glass.tif", full, tifffile.imread(slide)[:TILE, :TILE].copy(), tissue)
+        y, x = np.multiply(np.nonzero(tissue), TILE)
+        outline = folder / "tissue.geojson"
+        outline.write_text(shapely.to_geojson(shapely.union_all(shapely.box(x, y, x + TILE, y + TILE))))
+
+        run_command(slide, folder / "out", "input.roi={y: [1792, 2048], x: [784, 1040]}", "mask=tissue")  # compiles
+        whole = run_command(full, folder / "out").wall
+        for kind, mask in {"tissue": "tissue", "GeoJSON": outline}.items():
+            ratio = run_command(partial, folder / "out", f"mask={mask}").wall / whole
+            measure = f"{side**2 / 1e6:,.0f} Mpx, {1 - tissue.mean():.0%} glass, masked by {kind}"
+            yield Row(measure, f"{ratio:.2f} of a full slide's time", "under 0.5", ratio < 0.5)
