@@ -2,9 +2,9 @@
 
 from typing import Annotated, Final, Literal, Self
 
-from pydantic import AfterValidator, Discriminator, Field, Tag, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
-from pipeline.config.base import Index, InputPath, Number, Positive, Section
+from pipeline.config.base import Index, InputPath, Number, Positive, Section, _not_bool
 
 TISSUE: Final = "tissue"
 
@@ -27,7 +27,7 @@ class Selection(Section):
     channels: Annotated[tuple[Index | str, ...], Field(min_length=1)] | None = None
     axes: str | None = None
     pixel_size: Positive | tuple[Positive, ...] | None = None
-    nodata: Annotated[Number, Field(allow_inf_nan=True)] | None = None
+    nodata: Annotated[float, BeforeValidator(_not_bool)] | None = None
     roi: dict[Literal["z", "y", "x"], Span] | None = None
 
     @field_validator("channels", mode="before")
