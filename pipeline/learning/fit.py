@@ -29,19 +29,20 @@ def train(picks: Picks, features: np.ndarray, training: Training, svm: SvmConfig
     rows, features = picks.rows[usable], features[usable]
     for place in sorted(set(range(len(picks.classes))) - set(rows["class"].tolist())):
         raise UserError(f"the class {picks.classes[place]!r} lies only on pixels that are in no region")
-    machine, converged = _fit(features, rows["class"], svm)
+    machine, converged = _fit(features, rows["class"], training, svm)
     if not converged:
         log.warning("the SVM did not converge in %d steps: lower svm.C, or use svm.kernel rbf", _MOST_STEPS)
-    score = _score(features, rows, len(picks.classes), svm)
+    score = _score(features, rows, len(picks.classes), training, svm)
     if score.confusion is None:
         log.warning("there is no held-out score: it needs two classes that have two or more shapes each")
     return Model(machine, picks.classes, picks.values, training, score)
 
 
-def _fit(features: np.ndarray, classes: np.ndarray, svm: SvmConfig) -> tuple[Machine, bool]:
+def _fit(features: np.ndarray, classes: np.ndarray, training: Training, svm: SvmConfig) -> tuple[Machine, bool]:
     """Every class weighs the same. Equal rows, such as the pixels of one region, become one row with their weight."""
     scaler = StandardScaler().fit(features)
-    points, length = scaler.transform(features), features.shape[1]
+    offsets, scales = scaler.mean_, np.maximum(scaler.scale_, training.least_scales)
+    points, length = (features - offsets) / scales, features.shape[1]
     gamma = {"scale": 1 / (length * (points.var() or 1)), "auto": 1 / length}.get(str(svm.gamma), svm.gamma)
     rows, repeats = np.unique(np.column_stack([classes, points]), axis=0, return_counts=True)
     labels, sizes = rows[:, 0].astype(int), np.bincount(classes)
@@ -52,10 +53,10 @@ def _fit(features: np.ndarray, classes: np.ndarray, svm: SvmConfig) -> tuple[Mac
             svc.fit(rows[:, 1:], labels, sample_weight=repeats * (sizes.mean() / sizes)[labels])
         except ValueError as error:
             raise UserError(f"the {svm.kernel} kernel overflows in training: lower svm.degree or svm.gamma") from error
-    return Machine.of(svc, scaler.mean_, scaler.scale_), not svc.fit_status_
+    return Machine.of(svc, offsets, scales), not svc.fit_status_
 
 
-def _score(features: np.ndarray, rows: np.ndarray, classes: int, svm: SvmConfig) -> Score:
+def _score(features: np.ndarray, rows: np.ndarray, classes: int, training: Training, svm: SvmConfig) -> Score:
     units: dict[Literal["images", "shapes"], np.ndarray] = {
         "images": rows["image"],
         "shapes": rows["image"] << 32 | rows["shape"],
@@ -65,7 +66,7 @@ def _score(features: np.ndarray, rows: np.ndarray, classes: int, svm: SvmConfig)
         if len({place for held in folds for place in rows["class"][held].tolist()}) >= 2:
             confusion = np.zeros((classes, classes), int)
             for held in folds:
-                machine, _ = _fit(features[~held], rows["class"][~held], svm)
+                machine, _ = _fit(features[~held], rows["class"][~held], training, svm)
                 predicted = get_backend("cpu").predict(features[held].T, machine, np.dtype(svm.precision))
                 np.add.at(confusion, (rows["class"][held], predicted), 1)
             return Score(unit, tuple(map(tuple, confusion.tolist())))

@@ -71,6 +71,23 @@ class Training:
     def features(self) -> int:
         return self.context.features if self.context else len(self.columns)
 
+    @property
+    def least_scales(self) -> np.ndarray:
+        """Among a few regions a feature may vary by noise alone, which standardizing would blow up. So a colour's
+        scale is at least half the range radius, and that of the logarithm of size is at least 1."""
+        if self.meanshift is None:
+            return np.zeros(self.features)
+        half, ranges = self.meanshift.range_radius / 2, self.scaling.ranges
+        spans = (
+            [high - low for low, high in ranges]
+            if ranges
+            else [255 if self.scaling.space == "luv" else 100] * self.channels
+        )
+        least = {"size": 1.0}
+        for c, span in enumerate(spans):
+            least |= {f"mode_{c}": half, f"mean_{c}": half * span / 100, f"std_{c}": half * span / 100}
+        return np.array([least[name] for name in self.columns])
+
     def check_fit(self, info: ImageInfo, image: str, other: str) -> None:
         """Refuse an image that is of another kind. `other` names this kind for the message."""
 
