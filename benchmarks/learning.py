@@ -114,7 +114,7 @@ def _kmeans_row(slide: Path, side: int = 4096, clusters: int = 8) -> Row:
 
         def run(**kmeans: Any) -> dict[str, Any]:
             config = {"input": {"path": image}, "kmeans": kmeans, "output": {"path": Path(name, "out")}, **_QUIET}
-            return pipeline.run(config, overwrite=True).summary["kmeans"]
+            return _run(config).summary["kmeans"]
 
         start, found = run(clusters=clusters, max_iter=0)["centers"], {}
         ours = cpu_seconds(lambda: found.update(run(init=start)))
@@ -141,12 +141,16 @@ def nuclei_rows(slide: Path) -> Iterator[Row]:
             train(load_config(config | ({"meanshift": {}} if over == "regions" else {})))
             config["svm"] = {"model": Path(name, "model", "model.npz")}
             found = [
-                pipeline.run(config | {"input": {"path": image}, "output": {"path": Path(name, image.stem)}}).classes[:]
+                _run(config | {"input": {"path": image}, "output": {"path": Path(name, image.stem)}}).classes[:]
                 for image in images[2:]
             ]
         truth = np.concatenate([nuclei[image].ravel() for image in images[2:]])
         f1 = f1_score(truth, np.concatenate([classes.ravel() == 2 for classes in found]))
         yield Row(f"F1 of nuclei in two held-out images, SVM over {over}", f"{f1:.3f}")
+
+
+def _run(config: dict[str, Any]) -> pipeline.Result:
+    return pipeline.Result(pipeline.run(config, overwrite=True).path)
 
 
 def _versus(measure: str, ours: float, theirs: float, peer: str, target: float) -> Row:

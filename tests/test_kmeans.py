@@ -100,7 +100,7 @@ def test_an_interrupted_run_resumes_to_the_same_result(tmp_path, small_sample, d
 def test_lloyd_from_the_same_start_matches_scikit_learn(tmp_path, case):
     image = colour_image()
     if case != "luv":
-        image = image * np.uint16(200) if case == "raw" else (1e-3 + image * 1e-7).astype(np.float32)
+        image = image * np.uint16(200) if case == "raw" else (2.0**-10 + image * 2.0**-23).astype(np.float32)
     points = (rgb2luv(image) if case == "luv" else image.astype(float)).reshape(-1, 3)
     start, unit = points[::1100], np.ptp(points) / 100
     result = cluster(

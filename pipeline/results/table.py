@@ -43,13 +43,17 @@ def list_parts(folder: Path) -> list[Path]:
 def read_part(path: Path, columns: Sequence[str] | None = None) -> dict[str, np.ndarray]:
     """Some columns of a part, or all that mean shift gave it."""
     try:
-        with pq.ParquetFile(path) as file:
+        with pq.ParquetFile(path, memory_map=True) as file:
             table = file.read(
                 columns or [name for name in file.schema.names if name not in _ASSIGNED], use_threads=False
             )
     except (OSError, pa.ArrowException) as error:
         raise UserError(f"cannot read {path}: {error}") from error
-    return {name: table[name].to_numpy() for name in table.column_names}
+    # `to_numpy` would import pandas.
+    arrays = (
+        column.chunk(0) if column.num_chunks == 1 else pa.concat_arrays(column.chunks) for column in table.columns
+    )
+    return dict(zip(table.column_names, map(np.from_dlpack, arrays), strict=True))
 
 
 def _as_arrow(column: np.ndarray | pa.Array) -> pa.Array:

@@ -1,6 +1,6 @@
 """Nearest centres, cluster sums, kernel matrices and SVM prediction on the CPU.
 
-Points are copied into blocks with the features first, and each loop runs along a whole block. So LLVM vectorizes it
+Points are copied into blocks with the features first, and each loop runs along a whole block. So it is vectorized
 for any number of features, and a point's result does not depend on where it stands.
 """
 
@@ -14,16 +14,21 @@ from numba.extending import overload
 from pipeline.algorithms.features import MASKED
 from pipeline.algorithms.kmeans import LIMB_BITS, LIMBS, SUMS_AT
 from pipeline.algorithms.svm import HEADROOM, KERNELS, Kernel, Machine
+from pipeline.backends.cpu.blocks import BLOCK, dot_products, fma, squared_distances
 from pipeline.compiled import inline, jit
 
-_BLOCK = 256
 _LINEAR, _POLY, _RBF = (KERNELS.index(name) for name in ("linear", "poly", "rbf"))
 _F = np.float32
+_LN2, _LN2_HEAD = math.log(2), 355 / 512  # a whole number times the head is exact
+_ROUNDER = 1.5 * 2**23  # adding it leaves a float32's nearest whole number in the low bits
 
 
 def nearest(points: np.ndarray, centres: np.ndarray, planar: bool) -> tuple[np.ndarray, np.ndarray]:
     count = points.size // centres.shape[1]
-    labels, distances = np.empty(count, np.int32), np.empty(count, _sum_type(points.dtype))
+    labels, distances = (
+        np.empty(count, np.int32),
+        np.empty(count, np.int64 if points.dtype.kind == "i" else points.dtype),
+    )
     strides = (1, count) if planar else (centres.shape[1], 1)
     _nearest(points.reshape(-1), *strides, centres.astype(points.dtype, order="C"), labels, distances)
     return labels, distances
@@ -57,32 +62,11 @@ def predict(raw: np.ndarray, machine: Machine, dtype: np.dtype) -> np.ndarray:
     return winners
 
 
-def _sum_type(dtype: np.dtype) -> np.dtype:
-    return np.dtype(np.int64) if dtype.kind == "i" else dtype
-
-
 @inline
 def _load(points: np.ndarray, first: int, size: int, point_stride: int, feature_stride: int, block: np.ndarray) -> None:
     for f in range(len(block)):
         for i in range(size):
             block[f, i] = points[np.uint64((first + i) * point_stride + f * feature_stride)]
-
-
-@inline
-def _distances(block: np.ndarray, references: np.ndarray, r: int, sums: np.ndarray) -> None:
-    """Three features at a time: the loads and stores of `sums` would otherwise be the limit."""
-    narrow, features = block.dtype.type, len(block)
-    sums[:] = 0
-    for f in range(0, features - 2, 3):
-        u, v, w = references[r, f], references[r, f + 1], references[r, f + 2]
-        for i in range(_BLOCK):
-            a, b, c = narrow(block[f, i] - u), narrow(block[f + 1, i] - v), narrow(block[f + 2, i] - w)
-            sums[i] += a * a + b * b + c * c
-    for f in range(features - features % 3, features):
-        u = references[r, f]
-        for i in range(_BLOCK):
-            a = narrow(block[f, i] - u)
-            sums[i] += a * a
 
 
 @jit
@@ -94,15 +78,15 @@ def _nearest(
     labels: np.ndarray,
     distances: np.ndarray,
 ) -> None:
-    block = np.zeros((centres.shape[1], _BLOCK), points.dtype)
-    sums, least = np.empty(_BLOCK, distances.dtype), np.empty(_BLOCK, distances.dtype)
-    best = np.empty(_BLOCK, np.int32)
-    for first in range(0, len(labels), _BLOCK):
-        size = min(_BLOCK, len(labels) - first)
+    block = np.zeros((centres.shape[1], BLOCK), points.dtype)
+    sums, least = np.empty(BLOCK, distances.dtype), np.empty(BLOCK, distances.dtype)
+    best = np.empty(BLOCK, np.int32)
+    for first in range(0, len(labels), BLOCK):
+        size = min(BLOCK, len(labels) - first)
         _load(points, first, size, point_stride, feature_stride, block)
         for centre in range(len(centres)):
-            _distances(block, centres, centre, sums)
-            for i in range(_BLOCK):
+            squared_distances(block, centres, centre, sums)
+            for i in range(BLOCK):
                 closer = (centre == 0) | (sums[i] < least[i])
                 least[i], best[i] = sums[i] if closer else least[i], np.int32(centre) if closer else best[i]
         for i in range(size):
@@ -137,11 +121,12 @@ def _compiled_exp(x: Any) -> Any:
     def single(x: Any) -> Any:
         # exp(x) = 2**n * exp(r), with |r| <= ln(2) / 2. Below 2**-126 the exponent's bits are 0, and so is the result.
         x = x if x > _F(-88) else _F(-88)
-        n = np.floor(x * _F(1.442695041) + _F(0.5))
-        r = x - n * _F(0.693359375) + n * _F(2.12194440e-4)
-        series = _F(1 / 6) + r * (_F(1 / 24) + r * (_F(1 / 120) + r * _F(1 / 720)))
-        series = _F(1) + r * (_F(1) + r * (_F(0.5) + r * series))
-        return series * np.int32(np.int32(n + _F(127)) << 23).view(np.float32)
+        shifted = fma(x, 1 / _LN2, _ROUNDER + 127)
+        n = shifted - _F(_ROUNDER + 127)
+        r = fma(n, _LN2_HEAD - _LN2, fma(n, -_LN2_HEAD, x))
+        square = r * r
+        tail = fma(square, fma(square, 1 / 720, fma(r, 1 / 120, 1 / 24)), fma(r, 1 / 6, 1 / 2))
+        return (fma(square, tail, r) + _F(1)) * np.int32(_F(shifted).view(np.int32) << 23).view(np.float32)
 
     return single if x == types.float32 else _exp
 
@@ -158,7 +143,7 @@ def _compiled_tanh(x: Any) -> Any:
 
 @inline
 def _bound(values: np.ndarray, large: float) -> None:
-    for i in range(_BLOCK):
+    for i in range(BLOCK):
         values[i] = min(max(values[i], -large), large) if values[i] == values[i] else values.dtype.type(0)
 
 
@@ -168,35 +153,31 @@ def _kernel_values(
 ) -> None:
     gamma, coef0, degree, large = settings
     if formula == _RBF:
-        _distances(block, references, r, out)
-        for i in range(_BLOCK):
+        squared_distances(block, references, r, out)
+        for i in range(BLOCK):
             out[i] = _exp(-gamma * min(out[i], large))
         return
-    out[:] = 0
-    for f in range(len(block)):
-        value = references[r, f]
-        for i in range(_BLOCK):
-            out[i] += block[f, i] * value
+    dot_products(block, references, r, out)
     _bound(out, large)
     if formula == _POLY:
-        for i in range(_BLOCK):
+        for i in range(BLOCK):
             base[i], out[i] = gamma * out[i] + coef0, 1
         while degree:
-            for i in range(_BLOCK):
+            for i in range(BLOCK):
                 out[i], base[i] = out[i] * base[i] if degree & 1 else out[i], base[i] * base[i]
             degree >>= 1
         _bound(out, large)
     elif formula != _LINEAR:
-        for i in range(_BLOCK):
+        for i in range(BLOCK):
             out[i] = _tanh(gamma * out[i] + coef0)
 
 
 @jit
 def _kernel_matrix(a: np.ndarray, b: np.ndarray, formula: int, settings: tuple, matrix: np.ndarray) -> None:
-    block = np.zeros((a.shape[1], _BLOCK), a.dtype)
-    values, spare = np.empty(_BLOCK, a.dtype), np.empty(_BLOCK, a.dtype)
-    for first in range(0, matrix.shape[1], _BLOCK):
-        size = min(_BLOCK, matrix.shape[1] - first)
+    block = np.zeros((a.shape[1], BLOCK), a.dtype)
+    values, spare = np.empty(BLOCK, a.dtype), np.empty(BLOCK, a.dtype)
+    for first in range(0, matrix.shape[1], BLOCK):
+        size = min(BLOCK, matrix.shape[1] - first)
         _load(b, first, size, len(block), 1, block)
         for row in range(len(a)):
             _kernel_values(block, a, row, formula, settings, values, spare)
@@ -216,11 +197,11 @@ def _predict(
     winners: np.ndarray,
 ) -> None:
     classes, count = len(ends), len(winners)
-    block = np.zeros((vectors.shape[1], _BLOCK), points.dtype)
-    values, spare = np.empty(_BLOCK, points.dtype), np.empty(_BLOCK, points.dtype)
-    against, votes = np.empty((classes, classes - 1, _BLOCK), points.dtype), np.empty((classes, _BLOCK), np.int32)
-    for first in range(0, count, _BLOCK):
-        size = min(_BLOCK, count - first)
+    block = np.zeros((vectors.shape[1], BLOCK), points.dtype)
+    values, spare = np.empty(BLOCK, points.dtype), np.empty(BLOCK, points.dtype)
+    against, votes = np.empty((classes, classes - 1, BLOCK), points.dtype), np.empty((classes, BLOCK), np.int32)
+    for first in range(0, count, BLOCK):
+        size = min(BLOCK, count - first)
         _load(points, first, size, 1, count, block)
         against[:] = 0
         for own in range(classes):
@@ -228,13 +209,13 @@ def _predict(
                 _kernel_values(block, vectors, v, formula, settings, values, spare)
                 for other in range(classes - 1):
                     coefficient = coefficients[v, other]
-                    for i in range(_BLOCK):
-                        against[own, other, i] += coefficient * values[i]
+                    for i in range(BLOCK):
+                        against[own, other, i] = fma(coefficient, values[i], against[own, other, i])
         votes[:] = 0
         pair = 0
         for low in range(classes):
             for high in range(low + 1, classes):
-                for i in range(_BLOCK):
+                for i in range(BLOCK):
                     above = intercepts[pair] + against[low, high - 1, i] + against[high, low, i] > 0
                     votes[low, i] += above
                     votes[high, i] += not above
