@@ -15,6 +15,10 @@ GROUPS = {
     "kernels": ("kernels.rows", True, 1),
     "cpu": ("cpu.peer_rows", False, 1),
     "scaling": ("cpu.scaling_rows", False, 8),
+    "learning": ("learning.gpu_rows", True, 1),
+    "learning-cpu": ("learning.cpu_rows", False, 1),
+    "nuclei": ("learning.nuclei_rows", False, 1),
+    "masks": ("masks.rows", False, 1),
     "reduction": ("reduction.rows", False, 1),
     "startup": ("startup.rows", False, 1),
 }

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.array_kinds import like, to_host
 from pipeline.backends.device import DeviceChoice
 from pipeline.cluster.executor import ThreadExecutor
 from pipeline.config import validate
@@ -61,7 +62,7 @@ def segment(
     compute = validate(ComputeConfig, {"chunk": chunk, "device": device})
     image = image if hasattr(image, "shape") else np.asarray(image)
     axes = _axes(len(image.shape), channel_axis)
-    source = Image(array_raster("the image", image, axes, _to_host), Selection())
+    source = Image(array_raster("the image", image, axes, to_host), Selection())
 
     executor = ThreadExecutor()
     scaling = choose_scaling(source, FeaturesConfig())
@@ -79,7 +80,7 @@ def segment(
         for _ in run.each("paint", paint, range(len(plan.chunks))):
             pass
     labels = labels.reshape([length for axis, length in zip(axes, image.shape, strict=True) if axis != "c"])
-    return np.asarray(labels, like=image) if _on_gpu(image) else labels
+    return like(image, labels)
 
 
 def _axes(ndim: int, channel_axis: int | None) -> str:
@@ -92,13 +93,3 @@ def _axes(ndim: int, channel_axis: int | None) -> str:
             raise UserError(f"channel_axis is {channel_axis}, but the image has {ndim} axes")
         axes.insert(channel_axis % ndim, "c")
     return "".join(axes)
-
-
-def _on_gpu(array: Any) -> bool:
-    return type(array).__module__.partition(".")[0] == "cupy"
-
-
-def _to_host(window: Any) -> np.ndarray:
-    if hasattr(window, "__dask_graph__"):
-        window = window.compute(scheduler="synchronous")
-    return window.get() if _on_gpu(window) else np.asarray(window)

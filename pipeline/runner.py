@@ -15,7 +15,7 @@ from pipeline.config.load import ConfigLike
 from pipeline.errors import SetupError, UserError
 from pipeline.results.folder import ResultFolder
 from pipeline.results.result import Result
-from pipeline.sources import FileSource
+from pipeline.sources import FileSource, fingerprint
 
 if TYPE_CHECKING:
     from pipeline.cluster.executor import Executor
@@ -65,7 +65,8 @@ def _run_one(config: Config, overwrite: bool, start: Callable[[int], AbstractCon
     started = time.perf_counter()
     source = FileSource.of(config)
     pixels = math.prod(source.open().info.shape)
-    folder = ResultFolder(config, source.fingerprint)
+    others = {key: fingerprint(path) for key, path in config.inputs.items()}
+    folder = ResultFolder(config, {"input.path": source.fingerprint, **others})
     with folder.claim(overwrite):
         if folder.whole and not overwrite:
             log.info("%s is already whole", folder.path)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from conftest import open_backend
 from images import patches
+from learning_workload import exercise
 
 import pipeline
 
@@ -36,6 +37,8 @@ def test_every_kernel_compiles_for_cuda(monkeypatch):
     pipeline.segment(patches(rng, (20, 20), 3), channel_axis=-1, device="opencl")
     pipeline.segment(patches(rng, (20, 20), 3, "f4"), spatial_radius=14, channel_axis=-1, device="opencl")
     pipeline.segment(patches(rng, (8, 9, 10), 1, "u2")[..., 0], spatial_radius=2, device="opencl")
+
+    exercise(backend)
 
     sources = [path.read_text() for path in files("cuda_kernels").iterdir() if path.name.endswith(".cu")]
     kernels = {name for source in sources for name in re.findall(r"^KERNEL (\w+)", source, re.MULTILINE)}

@@ -1,6 +1,7 @@
 """The command line: parsing, logging, signals and exit status."""
 
 import argparse
+import gc
 import importlib
 import logging
 import pkgutil
@@ -61,3 +62,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         logger.setLevel(logging.NOTSET)
         for number, action in previous.items():
             signal.signal(number, action)
+
+
+def entry() -> None:
+    """`main` as a process. Looking for garbage among the libraries would slow its start and its exit."""
+    gc.set_threshold(100_000)
+    status = main()
+    gc.freeze()
+    sys.exit(status)

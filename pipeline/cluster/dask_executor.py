@@ -31,7 +31,7 @@ class DaskExecutor:
             self._check_patience(workers)
             time.sleep(0.02)
         [(_, found)] = self.map("probe", probe, choice, [None])
-        return dataclasses.replace(found, workers=workers)
+        return dataclasses.replace(found, workers=self._count_workers())
 
     def map(
         self, stage: str, task: Callable[[Any, Any], Any], job: Any, items: Sequence[Any]

@@ -6,6 +6,7 @@ dies. It ends when its workers do, or when standard input does.
 """
 
 import asyncio
+import gc
 import json
 import logging
 import multiprocessing
@@ -32,6 +33,7 @@ _PRELOAD = ("pipeline.cluster.worker", "pipeline.stages.sequence", "pipeline.res
 
 
 def main() -> int:
+    gc.disable()  # imports make no garbage, and looking for it slows them
     from_file = len(sys.argv) > 1
     lines = iter(Path(sys.argv[1]).read_bytes().splitlines() if from_file else sys.stdin.buffer)
     orders = json.loads(next(lines))
@@ -44,6 +46,8 @@ def main() -> int:
     for name in (*_PRELOAD, *["cupy"] * (compute.device in ("auto", "cuda"))):
         with suppress(ImportError):
             import_module(name)
+    gc.freeze()
+    gc.enable()
     if contact := next(lines, None):
         return _supervise(slots, orders | json.loads(contact), [] if from_file else [sys.stdin])
     return 0

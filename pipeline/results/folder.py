@@ -15,19 +15,20 @@ from pipeline import __version__
 from pipeline.config import Config
 from pipeline.errors import SetupError, UserError
 from pipeline.files import PARTIAL, write_json
-from pipeline.results.result import FORMAT, LAYERS, SUMMARY, TABLE, layer_path
+from pipeline.results.result import FORMAT, LAYERS, MODEL, SUMMARY, TABLE, layer_path
 from pipeline.results.scratch import Scratch
 
 _STATE = ".seamfree"  # the lock, the record of an unfinished run, and by default the scratch
-_OTHER_OUTPUTS = (TABLE, "model.npz", "report.html")
+_OTHER_OUTPUTS = (TABLE, MODEL, "report.html")
 HARMLESS = {"zarr.json", ".zgroup", ".DS_Store", "Thumbs.db", "preview.png"}  # of viewers, and of `preview`
 _FREE_KEYS = ("compute.", "cluster.", "output.path")  # they change no result
 
 
 class ResultFolder:
-    def __init__(self, config: Config, fingerprint: str) -> None:
+    def __init__(self, config: Config, fingerprints: dict[str, str]) -> None:
+        """`fingerprints` are those of the files that the run reads, by the key that names them."""
         self.path = Path(config.output.path)
-        self._identity = {"config": config.resolved(), "input_fingerprint": fingerprint}
+        self._identity: dict[str, Any] = {"config": config.resolved(), "fingerprints": fingerprints}
         self._state = self.path / _STATE
         self._record = self._state / "started.json"
         self.stored_plan: Any = None  # of the interrupted run that this one resumes
@@ -111,10 +112,10 @@ class ResultFolder:
                     f"{self.path} holds a run whose {key} is {old.get(key)!r}, not {new.get(key)!r}: "
                     "pass --overwrite to replace it, or choose another output.path"
                 )
-        if earlier["input_fingerprint"] != self._identity["input_fingerprint"]:
-            raise UserError(
-                f"{new['input.path']} or its mask has changed since the run in {self.path}: pass --overwrite"
-            )
+        for key, fingerprint in self._identity["fingerprints"].items():
+            if earlier["fingerprints"].get(key) != fingerprint:
+                what = f"{new[key]} or its mask" if key == "input.path" else f"{key} {new[key]}"
+                raise UserError(f"{what} has changed since the run in {self.path}: pass --overwrite to start again")
         if self.whole:
             self._remove_scratch()
         elif earlier["version"] == __version__ and Path(earlier["scratch"]).is_dir():

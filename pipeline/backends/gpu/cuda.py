@@ -12,6 +12,13 @@ from pipeline.backends.device import Device, UnavailableError
 from pipeline.backends.gpu.runtime import Capabilities, Program, Runtime, out_of_memory, turns_for
 
 
+def _wait() -> None:
+    """Sleep until this thread's queue is done. A stream's own `synchronize` would spin on a core that could decode."""
+    done = cupy.cuda.Event(block=True, disable_timing=True)
+    done.record()
+    done.synchronize()
+
+
 class CudaRuntime(Runtime):
     def __init__(self) -> None:
         try:
@@ -41,7 +48,7 @@ class CudaRuntime(Runtime):
             except cupy.cuda.memory.OutOfMemoryError as error:
                 raise out_of_memory(self.device) from error
             finally:
-                queue.synchronize()
+                _wait()
 
     def _compile(self, program: Program) -> Any:
         return cupy.RawModule(code=program.source("cuda"))
@@ -66,4 +73,4 @@ class CudaRuntime(Runtime):
 
     def _read(self, memory: Any, array: np.ndarray) -> None:
         memory.data.copy_to_host_async(array.ctypes.data, array.nbytes)
-        cupy.cuda.get_current_stream().synchronize()
+        _wait()

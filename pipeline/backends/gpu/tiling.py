@@ -14,8 +14,9 @@ _MAX_SUMMED = 0xFFFF // (2 * RANGE_STEPS - 1)  # pixels whose shifted difference
 _MAX_RADIUS = 248  # in 1/16 pixel: a line's mask fits 31 bits, and its half length a byte
 _MAX_CHANNELS = 32  # past this the centre, its sums and the pixel no longer fit registers
 _MIN_TILE = 256  # pixels; a smaller tile spends its time on the halo
+_ROOMY_TILE = 3072
 _RESERVED = 1024  # bytes of shared memory that a driver keeps for each group
-_THREADS = 512  # on a processor; fewer do not hide the latency of shared memory
+_THREADS = 768  # on a processor; fewer do not hide the latency of shared memory
 _PIXELS_PER_THREAD = 6  # with fewer, lanes idle while a tile's last centres converge
 
 
@@ -71,7 +72,7 @@ def choose_tiling(meanshift: MeanShift, channels: int, shared_bytes: int, group_
     # Two groups on a processor hide each other's start and end, but only a roomy tile keeps its lanes busy.
     budgets = [min(shared_bytes, 228 * 1024) // groups - _RESERVED - table_bytes for groups in (2, 1)]
     shared, alone = (_largest_tile(budget // cell_bytes, margin, window, axes) for budget in budgets)
-    tile, groups = (shared, 2) if math.prod(shared) >= _THREADS * _PIXELS_PER_THREAD else (alone, 1)
+    tile, groups = (shared, 2) if math.prod(shared) >= _ROOMY_TILE else (alone, 1)
     if math.prod(tile) < _MIN_TILE:
         return None
     held = vec(t + m for t, m in zip(tile, margin, strict=True))

@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# Many slides, shared out among the jobs of an array. With seamfree's environment active:
+#
+#     sbatch configs/array.sbatch configs/slide.yaml --input 'slides/*.svs' --output out/study
+#
+# Submit it again for what is left: finished slides are skipped.
+
+#SBATCH --job-name=seamfree
+#SBATCH --array=0-9
+#SBATCH --gres=gpu:1
+#SBATCH --cpus-per-task=16
+#SBATCH --mem=32G
+#SBATCH --time=02:00:00
+
+exec python -m pipeline run "$@" --shard "$SLURM_ARRAY_TASK_ID/$SLURM_ARRAY_TASK_COUNT" --set cluster.dashboard=null
