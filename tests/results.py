@@ -63,6 +63,7 @@ def result_of(folder, pixels=None, names=None, version="0.5", parts=3, facts=Non
     if "classes" in layers:
         areas = {name: int((layers["classes"] == value).sum()) for value, name in names.items()}
         summary["svm"] = {"classes": list(areas), "class_values": list(names), "areas": areas, "accuracy": 0.9}
+        summary["svm"]["f1"] = dict.fromkeys(areas, 0.875) | {names[min(names)]: None}
     write_json(out / "run.json", summary)
     return out
 

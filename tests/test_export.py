@@ -228,6 +228,12 @@ def test_class_areas_as_csv_with_names_as_text(tmp_path, rows):
     assert found == [(n, s, s / 4) for n, s in zip(["'=1+1", "<script>", NAMES[7]], sizes, strict=True)]
 
 
+def test_areas_on_a_map_are_in_square_metres(tmp_path):
+    folder = result_of(tmp_path, clusters=np.ones((2, 3), np.uint8), facts=MAP | {"pixel_size": (30e6, 30e6)})
+    with export(folder, "a.csv", "--layer", "clusters").open() as file:
+        assert [float(row["area_m2"]) for row in csv.DictReader(file)] == [5400]
+
+
 def test_no_regions_give_empty_files(tmp_path):
     folder = result_of(tmp_path, regions=np.zeros((20, 20), np.uint32))
     assert read(export(folder, "a.geojson")) == []

@@ -134,6 +134,7 @@ def test_in_a_browser(tmp_path):
         page.goto((folder / "report.html").as_uri())
         assert [event for event in events if not event.startswith("data:")] == [page.url]
         assert page.locator("td.name").all_inner_texts() == list(NAMES.values())
+        assert page.get_by_role("cell", name="0.88").count() == 2
         assert page.locator("script").count() == 0
         assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
         assert page.locator("img.outlines").is_visible() and not page.locator("img.classes").first.is_visible()

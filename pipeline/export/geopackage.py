@@ -10,8 +10,9 @@ import shapely
 
 from pipeline.errors import UserError
 from pipeline.export.features import Batch, column_names, features, named_by
-from pipeline.export.part import Part, geo_module
+from pipeline.export.part import Part
 from pipeline.results.legend import legend
+from pipeline.sources.formats import geo_module
 
 
 def check_replaceable(path: Path, layer: str) -> None:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -101,12 +100,3 @@ class Part:
                     for y, box in boxes.items():
                         progress.advance(box.size // len(planes))
                         yield z, y, (held[y] if held else self.labels.read(box, self._each, stride))[z - front]
-
-
-def geo_module(name: str, purpose: str) -> Any:
-    try:
-        return import_module(name)
-    except ImportError as error:
-        raise UserError(
-            f"{purpose} needs {name}: install seamfree with its geo extra, or pip install {name}"
-        ) from error

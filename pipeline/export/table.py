@@ -12,6 +12,7 @@ import pyarrow.csv
 
 from pipeline.export.part import Part
 from pipeline.geometry import Box
+from pipeline.results.legend import pixel_lengths
 from pipeline.results.spreadsheet import as_text
 
 log = logging.getLogger(__name__)
@@ -48,9 +49,10 @@ def _areas(part: Part) -> pa.Table:
         "name": [category.name for category in part.legend.values()],
         "size": [sizes[value] for value in part.legend],
     }
-    if part.image.pixel_size:
-        measure = "area_um2" if part.image.ndim == 2 else "volume_um3"
-        columns[measure] = [size * math.prod(part.image.pixel_size) for size in columns["size"]]
+    lengths, unit = pixel_lengths(part.image)
+    if lengths:
+        measure = f"area_{unit}2" if part.image.ndim == 2 else f"volume_{unit}3"
+        columns[measure] = [size * math.prod(lengths) for size in columns["size"]]
     return pa.table(columns)
 
 

@@ -9,10 +9,11 @@ import numpy as np
 import tifffile
 
 from pipeline.errors import UserError
-from pipeline.export.part import Part, geo_module
+from pipeline.export.part import Part
 from pipeline.geometry import ceil_div
 from pipeline.results.omezarr import TOP_SIDE
 from pipeline.results.table import read_part
+from pipeline.sources.formats import geo_module
 
 _TILE = 256
 

@@ -18,7 +18,7 @@ from pipeline.cluster.resources import allowed_cores
 from pipeline.config.input import InputConfig
 from pipeline.files import atomic_path
 from pipeline.report import views
-from pipeline.results.legend import Category, legend
+from pipeline.results.legend import Category, legend, pixel_lengths
 from pipeline.results.result import TABLE, layer_path
 from pipeline.sources.image import Image
 
@@ -49,12 +49,14 @@ def write_report(folder: Path, summary: dict[str, Any], image: Image) -> None:
         samples = [view.values[view.any_labels != 0] for view in shown if view.values is not None]
         display = pictures.Display.fit(info, samples or [np.empty((0, 1))])
         figures = list(pool.map(partial(_figure, display, legends), shown, [view is not whole for view in shown]))
-    spacing = info.pixel_size
+    lengths, unit = pixel_lengths(info)
     page = template.result().render(
         run=summary,
         name=Path(summary["config"]["input"]["path"]).name,
         image=info,
-        pixel_measure=math.prod(spacing) if spacing else None,
+        lengths=lengths,
+        unit=unit.replace("u", "µ"),
+        pixel_measure=math.prod(lengths) if lengths else None,
         masked=float(np.mean(whole.any_labels == 0)),
         whole=figures[0],
         painted=painted,
