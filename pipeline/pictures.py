@@ -34,7 +34,7 @@ class Display:
         pixels = pixels[np.isfinite(pixels).all(axis=1)].astype(float)
         if (image.rgb and image.dtype == "uint8") or not len(pixels):
             return cls(np.zeros(1), np.full(1, 255.0))
-        low, high = np.percentile(pixels, [0.5, 99.8], axis=0)
+        low, high = np.sort(pixels, axis=0)[[len(pixels) // 200, -1 - len(pixels) // 500]]
         high = np.where(high > low, high, pixels.max(axis=0))
         return cls(low, np.where(high > low, high, np.abs(low) * 2 + 1))
 

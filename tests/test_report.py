@@ -2,6 +2,8 @@ import base64
 import io
 import re
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import PIL.Image
@@ -14,6 +16,7 @@ from pipeline.report import table, views, write_report
 from pipeline.results.spreadsheet import as_text
 from pipeline.sources import open_image
 from tests.results import blocks, result_of
+from tests.runs import environment
 
 NAMES = {1: "<script>document.title='run'</script>", 2: "=1+1", 7: "Stroma & <b>fat"}
 
@@ -117,6 +120,27 @@ def test_a_slide_s_label_photograph_is_left_out(tmp_path, monkeypatch):
     shown = pictures(page, "image")
     assert len(shown) > 1 and all(np.abs(picture[..., :3] - 128).max() < 3 for picture in shown)
     assert "Patient" not in page
+
+
+def test_writing_imports_nothing_more(tmp_path):
+    """A run hides the report's imports behind its tasks. pyarrow would import pandas, where it is installed."""
+    (tmp_path / "pandas.py").write_text("raise SystemExit('pandas was imported')")
+    script = """if True:
+        import sys, dask.system, imagecodecs, pipeline.report.table
+        from pipeline import Result, report
+        imagecodecs.zstd_encode
+        result = Result("out")
+        image = report.views.open_image(report.InputConfig(**result.summary["config"]["input"]))
+        report.views._MOST_VALUES = 0
+        before = set(sys.modules)
+        report.write_report(result.path, result.summary, image)
+        print(set(sys.modules) - before)
+    """
+    result_of(tmp_path, regions=blocks((40, 40), 8))
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, env=environment(), capture_output=True, text=True
+    )
+    assert done.stdout == "set()\n", done.stderr
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="there is no chromium on PATH")

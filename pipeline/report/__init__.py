@@ -12,6 +12,7 @@ from typing import Any
 import jinja2
 import numpy as np
 import PIL.Image
+import PIL.ImagePalette
 
 from pipeline import pictures
 from pipeline.cluster.resources import allowed_cores
@@ -25,14 +26,19 @@ from pipeline.sources.image import Image
 Legends = dict[str, dict[int, Category]]
 _SIDE = 384  # of a crop
 
+# A run imports this package while it waits for its tasks, so all that can be done at import is.
+PIL.Image.preinit()
+_JINJA = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+_JINJA.filters["grouped"] = "{:,.0f}".format
+_PAGE = _JINJA.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
+
 
 def write_report(folder: Path, summary: dict[str, Any], image: Image) -> None:
     """`summary` is what run.json will hold. Pictures come from the image's own series, never from a slide's label."""
     info = image.info
     layers = {name: path for name in ("regions", "clusters", "classes") if (path := layer_path(folder, name)).is_dir()}
     legends = {name: found for name in layers if (found := legend(summary, name))}
-    with ThreadPoolExecutor(min(allowed_cores(), 16)) as pool:
-        template = pool.submit(_template)
+    with ThreadPoolExecutor(min(allowed_cores(), 8)) as pool:  # more would only wait for the GIL
         whole = views.overview(layers, image, InputConfig.model_validate(summary["config"]["input"]), pool.map)
         boxes = views.crop_boxes(whole, _SIDE if info.ndim == 2 else 256)
         crops = pool.map(partial(views.crop, layers, image), boxes)
@@ -50,7 +56,7 @@ def write_report(folder: Path, summary: dict[str, Any], image: Image) -> None:
         display = pictures.Display.fit(info, samples or [np.empty((0, 1))])
         figures = list(pool.map(partial(_figure, display, legends), shown, [view is not whole for view in shown]))
     lengths, unit = pixel_lengths(info)
-    page = template.result().render(
+    page = _PAGE.render(
         run=summary,
         name=Path(summary["config"]["input"]["path"]).name,
         image=info,
@@ -67,12 +73,6 @@ def write_report(folder: Path, summary: dict[str, Any], image: Image) -> None:
     )
     with atomic_path(folder / "report.html") as path:
         path.write_text(page, encoding="utf-8", errors="replace")  # a file's name may hold bytes that are no text
-
-
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["grouped"] = "{:,.0f}".format
-    return environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
 
 
 def _occupied(counts: np.ndarray) -> tuple[int, int]:
