@@ -199,7 +199,7 @@ def test_the_glass_is_surveyed_once(tmp_path, fetched):
     source = source_of(save(tmp_path / "a.tif", slide_with_glass()[0]), "tissue")
     fetched.clear()
     pickle.loads(pickle.dumps(source)).open().read(Box.of((8, 8)))
-    assert fetched == [0]
+    assert len(fetched) == 9  # of 130 tiles: the box and its margin
 
 
 def test_tissue_where_there_is_no_glass_or_no_bright_field(tmp_path, caplog):

@@ -20,8 +20,10 @@ log = logging.getLogger(__name__)
 
 CELL = 8  # pixels along y and x that are judged together
 _AREA = CELL * CELL
-# In 255ths of white. Glass is at least this bright, this grey, and this like the next cell; tissue is this much darker.
-_BRIGHT, _GREY, _FLAT, _STAIN = 170, 30, 2, 10
+_REACH = 4  # cells; a gap of twice as many among stained ones is pale tissue
+_PATCH = 4  # cells along y and x over which glass is flat
+# In 255ths of white. Glass is at least this bright, this grey and this flat; tissue is this much darker.
+_BRIGHT, _GREY, _FLAT, _STAIN = 170, 30, 5, 6
 
 
 @dataclass(frozen=True)
@@ -31,26 +33,26 @@ class Glass:
     floors: tuple[int, ...]
 
     def tissue(self, image: Image, box: Box, look: Callable[[Box, list[int]], Pixels]) -> np.ndarray:
-        """The stained cells, and the gaps of up to two cells among them."""
+        """The stained cells, and the small gaps among them."""
         cells = Box(
             vec((box.start[0], *(at // CELL for at in box.start[1:]))),
             vec((box.stop[0], *(ceil_div(at, CELL) for at in box.stop[1:]))),
-        ).grow((0, 2, 2))
+        ).grow((0, 2 * _REACH, 2 * _REACH))
         wanted = Box(*(vec((z, y * CELL, x * CELL)) for z, y, x in (cells.start, cells.stop)))
         window = wanted & image.whole
         sums = _cell_sums(look(window, _colours(image)), int(np.iinfo(image.dtype).max))
         stained = np.zeros(cells.shape, bool)
         corner = (at // CELL for at in window.within(wanted).start)
         stained[Box.of(sums.shape[:3]).shift(corner).slices] = (sums < self.floors).any(axis=-1)
-        closed = ~_spread(~_spread(stained))
-        inner = wanted.grow((0, -2 * CELL, -2 * CELL))
-        if not closed.any():
+        if not stained.any():
             return np.zeros(box.shape, bool)
+        closed = ~_spread(~_spread(stained))
+        inner = wanted.grow((0, -2 * _REACH * CELL, -2 * _REACH * CELL))
         return closed.repeat(CELL, axis=2).repeat(CELL, axis=1)[box.within(inner).slices]
 
 
 def find_glass(image: Image) -> Glass | None:
-    """Survey a slide for flat, bright and grey cells. Their darker tenth allows for shading and for white padding."""
+    """Survey a slide for flat, bright and grey patches. Their darker tenth allows for shading and for white padding."""
     colours = _colours(image)
     is_colour = len(colours) == 3 and image.dtype in (np.uint8, np.uint16)
     if not is_colour and not (len(colours) == 1 and image.dtype == np.uint8):
@@ -61,9 +63,13 @@ def find_glass(image: Image) -> Glass | None:
     windows = survey_windows(image.whole.shape, 2**22)
     sums = np.stack(read_each(lambda box: _cell_sums(image.read_channels(box, colours), 0), windows)).astype(np.int64)
     step = _AREA if image.dtype == np.uint8 else sums.max() / 255  # a camera of 12 bits fills few of 16
-    cells, flat = sums[..., 1:, :], np.abs(np.diff(sums, axis=-2)).max(axis=-1) <= _FLAT * step
-    glass = cells[flat & (cells.min(axis=-1) > _BRIGHT * step) & (np.ptp(cells, axis=-1) <= _GREY * step)]
-    if len(glass) <= 0.005 * flat.size:
+    rows, columns = (length // _PATCH for length in sums.shape[2:4])
+    patches = sums[:, :, : rows * _PATCH, : columns * _PATCH]
+    patches = patches.reshape(len(sums) * sums.shape[1] * rows, _PATCH, columns, _PATCH, len(colours))
+    darkest, brightest = (extreme(patches, axis=(1, 3)).reshape(-1, len(colours)) for extreme in (np.min, np.max))
+    is_flat, is_grey = (brightest - darkest).max(axis=1) <= _FLAT * step, np.ptp(darkest, axis=1) <= _GREY * step
+    glass = darkest[is_flat & is_grey & (darkest.min(axis=1) > _BRIGHT * step)]
+    if len(glass) <= 0.01 * len(darkest):
         log.warning(
             "mask: tissue found no glass in %s and keeps all of it; a dark ground needs a threshold", image.raster.name
         )
@@ -90,6 +96,8 @@ def _cell_sums(pixels: Pixels, fill: int) -> np.ndarray:
 
 
 def _spread(cells: np.ndarray) -> np.ndarray:
-    """Whether any of each 3 x 3 cells is set. The result lacks the outermost cells."""
-    rows = cells[:, :-2] | cells[:, 1:-1] | cells[:, 2:]
-    return rows[..., :-2] | rows[..., 1:-1] | rows[..., 2:]
+    """Whether any cell within reach is set. The result lacks the outermost cells, for which that is not known."""
+    for _ in range(_REACH):
+        rows = cells[:, :-2] | cells[:, 1:-1] | cells[:, 2:]
+        cells = rows[..., :-2] | rows[..., 1:-1] | rows[..., 2:]
+    return cells
