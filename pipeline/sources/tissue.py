@@ -90,9 +90,10 @@ def _cell_sums(pixels: Pixels, fill: int) -> np.ndarray:
     if height % CELL or width % CELL:
         values = np.pad(values, [(0, 0), (0, -height % CELL), (0, -width % CELL), (0, 0)], "edge")
     wide = np.uint16 if values.dtype == np.uint8 else np.uint32
-    rows = values.reshape(depth, -1, CELL, values.shape[2] * colours).sum(axis=2, dtype=wide)
-    columns = rows.reshape(depth, rows.shape[1], -1, CELL * colours)
-    return np.stack([sum(columns[..., at] for at in range(c, CELL * colours, colours)) for c in range(colours)], -1)
+    sums = values.reshape(depth, -1, CELL, values.shape[2] * colours).sum(axis=2, dtype=wide)
+    for apart in (4 * colours, 2 * colours, colours):  # whole rows add far faster than runs of CELL pixels
+        sums = sums[..., :-apart] + sums[..., apart:]
+    return np.moveaxis(np.array([sums[..., colour :: CELL * colours] for colour in range(colours)]), 0, -1)
 
 
 def _spread(cells: np.ndarray) -> np.ndarray:
