@@ -29,7 +29,8 @@ def _with_glass(path: Path, full: Path, glass: np.ndarray, tissue: np.ndarray) -
 
 
 def rows(slide: Path) -> Iterator[Row]:
-    side = side_for(4e9 if get_backend("auto").device.kind == "cuda" else 16e6 * allowed_cores())
+    on_gpu = get_backend("auto").device.kind == "cuda"
+    side, clock = (side_for(4e9), "wall") if on_gpu else (side_for(24e6 * allowed_cores()), "cpu")
     count = side // TILE
     distances = np.hypot(*(np.indices((count, count)) - count / 2 + 0.4))
     tissue = distances <= np.quantile(distances, TISSUE)
@@ -42,8 +43,8 @@ def rows(slide: Path) -> Iterator[Row]:
         outline.write_text(shapely.to_geojson(shapely.union_all(shapely.box(x, y, x + TILE, y + TILE))))
 
         run_command(slide, folder / "out", "input.roi={y: [1792, 2048], x: [784, 1040]}", "mask=tissue")  # compiles
-        whole = run_command(full, folder / "out").wall
+        whole = getattr(run_command(full, folder / "out"), clock)
         for kind, mask in {"tissue": "tissue", "GeoJSON": outline}.items():
-            ratio = run_command(partial, folder / "out", f"mask={mask}").wall / whole
+            ratio = getattr(run_command(partial, folder / "out", f"mask={mask}"), clock) / whole
             measure = f"{side**2 / 1e6:,.0f} Mpx, {1 - tissue.mean():.0%} glass, masked by {kind}"
-            yield Row(measure, f"{ratio:.2f} of a full slide's time", "under 0.5", ratio < 0.5)
+            yield Row(measure, f"{ratio:.2f} of a full slide's {clock} time", "under 0.5", ratio < 0.5)
