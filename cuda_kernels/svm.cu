@@ -1,6 +1,9 @@
 // SVM kernel matrices, and prediction that never stores one. Follows points.cuh.
-// Constants: FORMULA (0 linear, 1 poly, 2 rbf, 3 sigmoid); for prediction, CLASSES and RAW (the features' type before
-// they are standardized).
+// Constants: FORMULA (0 linear, 1 poly, 2 rbf, 3 sigmoid, 4 expanded rbf); for prediction, CLASSES and RAW (the
+// features' type before they are standardized).
+//
+// The expanded rbf takes half the instructions. A point x becomes (x, |x|^2, 1), and the host lengthens the vectors so
+// that their dot product with it is the kernel's logarithm to base 2.
 
 #define IS_RBF (FORMULA == 2)
 
@@ -18,8 +21,10 @@ FUNCTION VALUE kernel_value(VALUE sum, VALUE gamma, VALUE coef0, int degree, VAL
     return bounded(power, large);
 #elif FORMULA == 2
     return exp(-gamma * fmin(sum, large));
-#else
+#elif FORMULA == 3
     return tanh(fma(gamma, bounded(sum, large), coef0));
+#else
+    return exp2(sum);
 #endif
 }
 
@@ -46,10 +51,13 @@ KERNEL kernel_matrix(GLOBAL const Quad* RESTRICT a, int rows, int slice, GLOBAL 
 KERNEL standardize(GLOBAL const RAW* RESTRICT raw, int count, int features, GLOBAL const VALUE* RESTRICT offsets,
                    GLOBAL const VALUE* RESTRICT scales, GLOBAL VALUE* RESTRICT points) {
     if (ITEM >= count) return;
-    for (int f = 0; f < features; f++) {
-        i64 at = (i64)f * count + ITEM;
-        points[at] = ((VALUE)raw[at] - offsets[f]) / scales[f];
+    VALUE square = 0;
+    i64 at = ITEM;
+    for (int f = 0; f < features; f++, at += count) {
+        VALUE value = ((VALUE)raw[at] - offsets[f]) / scales[f];
+        points[at] = value, square = fma(value, value, square);
     }
+    if (FORMULA == 4) points[at] = square, points[at + count] = 1;
 }
 
 // The vectors of class c end at `ends[c]`. Each has a coefficient against every other class, in order.

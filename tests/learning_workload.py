@@ -15,6 +15,6 @@ def exercise(backend):
         backend.nearest(backend.to_device(np.ones((2, 200), np.float32)), np.ones((2, 200)), planar=False)
         points = backend.describe(features, Box.of((4, 4)), Context(3, (Neighbourhood((0, 1, 1), True, False),)))
         backend.kernel_matrix(np.ones((2, 3)), np.ones((2, 3)), Kernel("poly", 1, 0, 3))
-        for name in KERNELS:
+        for name, gamma in (*((name, 1) for name in KERNELS), ("rbf", 1000)):
             arrays = np.zeros(3), np.ones(3), np.eye(3), np.ones(3, int), np.ones((3, 2)), np.zeros(3)
-            backend.predict(points, Machine(Kernel(name, 1, 0, 3), *arrays), np.dtype(np.float32))
+            backend.predict(points, Machine(Kernel(name, gamma, 0, 3), *arrays), np.dtype(np.float32))

@@ -120,20 +120,21 @@ def test_bad_arguments_are_named(call, message):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "classes", "features", "dtype"),
+    ("kernel", "classes", "features", "gamma", "dtype"),
     [
-        ("rbf", 2, 16, "float32"),
-        ("rbf", 5, 70, "float64"),
-        ("linear", 4, 5, "float32"),
-        ("poly", 3, 5, "float32"),
-        ("sigmoid", 3, 5, "float32"),
+        ("rbf", 2, 16, 0.06, "float32"),
+        ("rbf", 3, 2, 40, "float32"),
+        ("rbf", 5, 70, 0.014, "float64"),
+        ("linear", 4, 5, 0.2, "float32"),
+        ("poly", 3, 5, 0.2, "float32"),
+        ("sigmoid", 3, 5, 0.2, "float32"),
     ],
 )
-def test_predictions_match_svc(backend, kernel, classes, features, dtype):
+def test_predictions_match_svc(backend, kernel, classes, features, gamma, dtype):
     rng = np.random.default_rng(classes)
     labels = np.arange(300) % classes
     standard = rng.normal(size=(classes, features))[labels] / features**0.5 + rng.normal(size=(300, features))
-    svc = SVC(kernel=kernel, gamma=1 / features, coef0=0.3, decision_function_shape="ovo").fit(standard, labels)
+    svc = SVC(kernel=kernel, gamma=gamma, coef0=0.3, decision_function_shape="ovo").fit(standard, labels)
     offsets, scales = rng.normal(size=features), rng.uniform(0.5, 2, features)
     raw = (rng.normal(size=(3001, features)) * scales + offsets).astype(np.float32)
     with backend.turn():

@@ -271,6 +271,21 @@ def test_a_damaged_model_is_refused(tmp_path, trained):
             classify(trained, svm={"model": tmp_path / f"{name}.npz"})
 
 
+def test_fixed_annotations_are_noticed(tmp_path):
+    annotated(tmp_path)
+    classify(tmp_path)
+    write_shapes(tmp_path / "a.geojson", [shape("tumour", 0, 0), shape("stroma", 24, 0)])
+    with pytest.raises(pipeline.UserError, match="has changed"):
+        classify(tmp_path)
+    assert pipeline.run(config(tmp_path), overwrite=True).summary["svm"]["classes"] == ["stroma", "tumour"]
+
+
+def test_a_kernel_that_overflows_in_training_is_named(tmp_path):
+    annotated(tmp_path)
+    with pytest.raises(pipeline.UserError, match="the poly kernel overflows"):
+        classify(tmp_path, svm={"kernel": "poly", "gamma": 1e6, "degree": 100})
+
+
 def test_the_regions_of_another_image_are_refused(tmp_path, trained):
     annotated(tmp_path, seed=1)
     for message, sections in {

@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Iterator
-from typing import Literal
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
@@ -12,9 +12,10 @@ from sklearn.svm import SVC
 
 from pipeline.algorithms.svm import Machine
 from pipeline.backends import get_backend
+from pipeline.cluster.resources import allowed_cores
 from pipeline.config.learning import SvmConfig
 from pipeline.errors import UserError
-from pipeline.learning.model import Model, Score, Training
+from pipeline.learning.model import HeldOut, Model, Score, Training
 from pipeline.learning.sample import Picks
 
 log = logging.getLogger(__name__)
@@ -27,14 +28,26 @@ def train(picks: Picks, features: np.ndarray, training: Training, svm: SvmConfig
     """`features` has a row for each pick, which is NaN where the pick is of no use."""
     usable = ~np.isnan(features).any(axis=1)
     rows, features = picks.rows[usable], features[usable]
-    for place in sorted(set(range(len(picks.classes))) - set(rows["class"].tolist())):
-        raise UserError(f"the class {picks.classes[place]!r} lies only on pixels that are in no region")
-    machine, converged = _fit(features, rows["class"], training, svm)
+    labels, classes = rows["class"], len(picks.classes)
+    if lost := sorted(set(range(classes)) - set(labels.tolist())):
+        raise UserError(f"the class {picks.classes[lost[0]]!r} lies only on pixels that are in no region")
+    unit, folds = _held_out(rows, classes)
+
+    def without(held: np.ndarray) -> tuple[Machine, bool]:
+        return _fit(features[~held], labels[~held], training, svm)
+
+    with warnings.catch_warnings(), ThreadPoolExecutor(allowed_cores()) as pool:
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        (machine, converged), *others = pool.map(without, [np.zeros(len(rows), bool), *folds])
     if not converged:
         log.warning("the SVM did not converge in %d steps: lower svm.C, or use svm.kernel rbf", _MOST_STEPS)
-    score = _score(features, rows, len(picks.classes), training, svm)
-    if score.confusion is None:
+    if not folds:
         log.warning("there is no held-out score: it needs two classes that have two or more shapes each")
+    confusion = np.zeros((classes, classes), int)
+    for held, (other, _) in zip(folds, others, strict=True):
+        predicted = get_backend("cpu").predict(features[held].T, other, np.dtype(svm.precision))
+        np.add.at(confusion, (labels[held], predicted), 1)
+    score = Score(unit, tuple(map(tuple, confusion.tolist())) if folds else None)
     return Model(machine, picks.classes, picks.values, training, score)
 
 
@@ -47,30 +60,21 @@ def _fit(features: np.ndarray, classes: np.ndarray, training: Training, svm: Svm
     rows, repeats = np.unique(np.column_stack([classes, points]), axis=0, return_counts=True)
     labels, sizes = rows[:, 0].astype(int), np.bincount(classes)
     svc = SVC(kernel=svm.kernel, C=svm.C, gamma=gamma, degree=svm.degree, coef0=svm.coef0, max_iter=_MOST_STEPS)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)
-        try:
-            svc.fit(rows[:, 1:], labels, sample_weight=repeats * (sizes.mean() / sizes)[labels])
-        except ValueError as error:
-            raise UserError(f"the {svm.kernel} kernel overflows in training: lower svm.degree or svm.gamma") from error
+    try:
+        svc.fit(rows[:, 1:], labels, sample_weight=repeats * (sizes.mean() / sizes)[labels])
+    except ValueError as error:
+        raise UserError(f"the {svm.kernel} kernel overflows in training: lower svm.degree or svm.gamma") from error
     return Machine.of(svc, offsets, scales), not svc.fit_status_
 
 
-def _score(features: np.ndarray, rows: np.ndarray, classes: int, training: Training, svm: SvmConfig) -> Score:
-    units: dict[Literal["images", "shapes"], np.ndarray] = {
-        "images": rows["image"],
-        "shapes": rows["image"] << 32 | rows["shape"],
-    }
+def _held_out(rows: np.ndarray, classes: int) -> tuple[HeldOut | None, list[np.ndarray]]:
+    """Folds of images, or else of shapes, if they test two classes or more."""
+    units: dict[HeldOut, np.ndarray] = {"images": rows["image"], "shapes": rows["image"] << 32 | rows["shape"]}
     for unit, groups in units.items():
         folds = list(_folds(groups, rows["class"], classes))
         if len({place for held in folds for place in rows["class"][held].tolist()}) >= 2:
-            confusion = np.zeros((classes, classes), int)
-            for held in folds:
-                machine, _ = _fit(features[~held], rows["class"][~held], training, svm)
-                predicted = get_backend("cpu").predict(features[held].T, machine, np.dtype(svm.precision))
-                np.add.at(confusion, (rows["class"][held], predicted), 1)
-            return Score(unit, tuple(map(tuple, confusion.tolist())))
-    return Score()
+            return unit, folds
+    return None, []
 
 
 def _folds(groups: np.ndarray, labels: np.ndarray, classes: int) -> Iterator[np.ndarray]:

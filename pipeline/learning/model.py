@@ -26,6 +26,8 @@ from pipeline.sources.image import Image, ImageInfo
 
 log = logging.getLogger(__name__)
 
+HeldOut = Literal["images", "shapes"]
+
 FORMAT = 1
 _SAME_SIZE = 1.15  # pixel sizes within this ratio are one magnification on two scanners
 _ARRAYS = ("offsets", "scales", "vectors", "counts", "coefficients", "intercepts")
@@ -117,8 +119,8 @@ class Training:
 class Score:
     """Of the training sample, each part predicted by a model that was trained without it."""
 
-    held_out: Literal["images", "shapes"] | None = None  # None where there was too little to leave any out
-    confusion: tuple[tuple[int, ...], ...] | None = None  # a row for each true class, a column for each predicted one
+    held_out: HeldOut | None  # None where there was too little to leave any out
+    confusion: tuple[tuple[int, ...], ...] | None  # a row for each true class, a column for each predicted one
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,12 @@ from pipeline.errors import UserError
 from pipeline.geometry import ceil_div
 
 _POINT_BYTES = 512  # the most that one point may take of a thread's registers
-_BATCH_BYTES = 256  # and a batch of points
+_BATCH_BYTES = 320  # and a batch of points
 _LARGEST_BATCH = 4
 _THREADS = 128
 _TABLE_SUMS = 2**15  # in all copies of the clusters' table
+_EXPANDED_RBF = 4
+_LARGEST_TERM = 128
 _SLICE = 64  # rows of a kernel matrix for each group
 
 
@@ -53,18 +55,27 @@ def kernel_matrix(runtime: Runtime, a: np.ndarray, b: np.ndarray, kernel: Kernel
 
 def predict(runtime: Runtime, raw: Buffer, machine: Machine, dtype: np.dtype) -> np.ndarray:
     (features, count), classes = raw.shape, len(machine.counts)
-    defines = {"FORMULA": machine.kernel.formula, "CLASSES": classes, "RAW": c_type(raw.dtype)}
-    program, batch = _program(runtime, "svm.cu", dtype, features, classes - 1, **defines)
+    formula, vectors = _fastest_form(machine.kernel, machine.vectors)
+    defines, length = {"FORMULA": formula, "CLASSES": classes, "RAW": c_type(raw.dtype)}, vectors.shape[1]
+    program, batch = _program(runtime, "svm.cu", dtype, length, classes - 1, **defines)
     offsets, scales, coefficients, intercepts = (
         runtime.upload(array.astype(dtype, order="C"))
         for array in (machine.offsets, machine.scales, machine.coefficients, machine.intercepts)
     )
-    vectors, ends = _references(runtime, machine.vectors, dtype), runtime.upload(machine.ends)
-    points, winners = runtime.empty(raw.shape, dtype), runtime.empty(count, np.uint8)
+    model = _references(runtime, vectors, dtype), runtime.upload(machine.ends), coefficients, intercepts
+    points, winners = runtime.empty((length, count), dtype), runtime.empty(count, np.uint8)
     runtime.launch(program, "standardize", count, raw, count, features, offsets, scales, points)
-    arguments = vectors, ends, coefficients, intercepts, *machine.kernel.arguments(dtype, HEADROOM), winners
-    runtime.launch(program, "predict_classes", ceil_div(count, batch), points, count, features, *arguments)
+    arguments = points, count, length, *model, *machine.kernel.arguments(dtype, HEADROOM), winners
+    runtime.launch(program, "predict_classes", ceil_div(count, batch), *arguments)
     return runtime.download(winners)
+
+
+def _fastest_form(kernel: Kernel, vectors: np.ndarray) -> tuple[int, np.ndarray]:
+    """The formula and vectors for svm.cu. The expanded rbf cancels terms, so it serves only while they are small."""
+    squares, rate = np.square(vectors).sum(axis=1, keepdims=True), kernel.gamma / math.log(2)
+    if kernel.name != "rbf" or rate * squares.max() > _LARGEST_TERM:
+        return kernel.formula, vectors
+    return _EXPANDED_RBF, rate * np.hstack([2 * vectors, -np.ones_like(squares), -squares])
 
 
 def _program(
