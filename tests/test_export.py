@@ -280,11 +280,24 @@ def test_refusals(tmp_path, capsys, arguments, words):
     assert words in refusal(capsys, result_of(tmp_path, regions=blocks((20, 20), 4)), *arguments)
 
 
-def test_a_damaged_layer_is_named(tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("file", "name"),
+    [
+        ("regions.ome.zarr/0/c/0/0", "a.tif"),
+        ("regions.ome.zarr/zarr.json", "a.tif"),
+        ("regions.parquet/part-0000000.parquet", "a.geojson"),
+        ("regions.parquet/part-0000002.parquet", "a.csv"),
+    ],
+)
+def test_a_cut_off_file_of_the_result_is_named(tmp_path, capsys, file, name):
     folder = result_of(tmp_path, regions=blocks((20, 20), 4))
-    shard = folder / "regions.ome.zarr/0/c/0/0"
-    shard.write_bytes(shard.read_bytes()[:-30])
-    assert "regions.ome.zarr" in refusal(capsys, folder, "a.geojson")
+    (folder / file).write_bytes((folder / file).read_bytes()[:-30])
+    assert file.partition("/")[0] in refusal(capsys, folder, name)
+
+
+def test_finished_regions_do_not_count_as_corners_held(tmp_path, monkeypatch):
+    monkeypatch.setattr(features, "MOST_CORNERS", 100)
+    assert len(read(export(result_of(tmp_path, regions=blocks((40, 20), 1)), "a.geojson"))) == 800
 
 
 def test_a_plain_install_is_told_what_it_lacks(tmp_path, monkeypatch, capsys):

@@ -6,10 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from pathlib import Path
 
+import pyarrow as pa
+
 from pipeline.errors import UserError
 from pipeline.export.part import Options, Part
 from pipeline.files import PARTIAL
-from pipeline.results.result import Result
+from pipeline.results.result import TABLE, Result
 
 # Each ending's module. It has `write(part, path)`, which returns a few words on what it wrote.
 _WRITERS = {
@@ -42,7 +44,10 @@ def export(result: Result, layer: str, to: Path, options: Options) -> str:
         except OSError as error:
             raise UserError(f"cannot write {to}: {error.strerror}") from error
         with staging as folder:
-            written = writer.write(part, Path(folder, to.name))
+            try:
+                written = writer.write(part, Path(folder, to.name))
+            except pa.ArrowInvalid as error:
+                raise UserError(f"{result.path / TABLE} is damaged: {error}") from error
             os.replace(Path(folder, to.name), to)
     return written
 

@@ -51,12 +51,12 @@ def features(part: Part) -> Iterator[Batch]:
             np.concatenate([old, new[kept]])
             for old, new in ((labels, new_labels), (shapes, new_shapes), (last_rows, ends))
         )
-        if not options.force and open_corners + shapely.get_num_coordinates(shapes).sum() > MOST_CORNERS:
+        ready = (last_rows < row) | options.split
+        if not options.force and open_corners + shapely.get_num_coordinates(shapes[~ready]).sum() > MOST_CORNERS:
             raise UserError(
                 f"the outlines of the {part.layer} pass the limit of {MOST_CORNERS:,} corners, more than a viewer "
                 "draws: export a part with --roi, drop specks with --min-area and --min-hole, or pass --force"
             )
-        ready = (last_rows < row) | options.split
         if ready.any():
             yield _batch(part, z, labels[ready], shapes[ready])
             labels, shapes, last_rows = labels[~ready], shapes[~ready], last_rows[~ready]

@@ -50,10 +50,10 @@ def write(part: Part, path: Path) -> str:
 
 def _tiles(part: Part, stride: int, kept: np.ndarray | None) -> Iterator[np.ndarray]:
     for _, _, strip in part.strips(stride=stride):
-        strip = strip if kept is None else strip * kept[strip]
         for y in range(0, len(strip), _TILE):
             for x in range(0, strip.shape[1], _TILE):
-                yield strip[y : y + _TILE, x : x + _TILE]
+                tile = strip[y : y + _TILE, x : x + _TILE]
+                yield tile if kept is None else tile * kept[tile]
 
 
 def _large_regions(part: Part) -> np.ndarray:
