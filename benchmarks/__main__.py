@@ -12,6 +12,7 @@ from pipeline.cluster.resources import allowed_cores, allowed_memory
 # name: the function that gives its rows, whether it needs a CUDA GPU, and the cores that it needs
 GROUPS = {
     "command": ("command.rows", True, 1),
+    "stack": ("command.stack_rows", True, 1),
     "kernels": ("kernels.rows", True, 1),
     "cpu": ("cpu.peer_rows", False, 1),
     "scaling": ("cpu.scaling_rows", False, 8),

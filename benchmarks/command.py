@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import tifffile
 
 import pipeline
 from benchmarks.common import Row, Timed, crop_of, run_command, side_for, write_mosaic
+from benchmarks.kernels import stack_of
 
 
 def _fresh_run(image: Path, output: Path, *settings: str, watch_memory: bool = False) -> Timed:
@@ -61,3 +63,25 @@ def rows(slide: Path) -> Iterator[Row]:
         result = f"{time:.1f} times the time ({small.wall:.1f} s, {large.wall:.1f} s), "
         result += f"{memory:.2f} times the memory ({small.peak_bytes / 1e9:.1f} GB, {large.peak_bytes / 1e9:.1f} GB)"
         yield Row("10 against 1 gigapixel", result, "11 and 1.3 times", time <= 11 and memory <= 1.3)
+
+
+def stack_rows(slide: Path) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as name:
+        folder, side = Path(name), 1024
+        image = folder / "stack.tif"
+        stack = stack_of(crop_of(slide), (side, side, side))
+        tifffile.imwrite(image, stack, tile=(256, 256), compression="zstd", maxworkers=8, metadata={"axes": "ZYX"})
+        settings = "meanshift.spatial_radius=4", "input.pixel_size=1"
+        part = "input.roi={z: [400, 528], y: [400, 560], x: [400, 560]}", "compute.chunk=64"
+        variants = {"cpu": "compute.device=cpu", "one": "compute.workers=1", "two": "compute.workers=2"}
+        for variant, setting in variants.items():  # these also fill the kernel caches
+            _fresh_run(image, folder / variant, *settings, *part, setting)
+        cpu, *others = (pipeline.Result(folder / variant) for variant in variants)
+        for other in others:
+            if not (
+                np.array_equal(other.regions[:], cpu.regions[:]) and other.table.to_table().equals(cpu.table.to_table())
+            ):
+                raise AssertionError("a crop of the stack differs between the CPU and one or two workers on the GPU")
+        timed = _fresh_run(image, folder / "out", *settings)
+        result = f"{side**3 / timed.wall / 1e6:.0f} Mvox/s: {timed.wall:.1f} s, {timed.summary['regions']:,} regions"
+        yield Row("whole command, 1024³, one 16-bit channel, radius 4", result)

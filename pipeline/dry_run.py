@@ -1,6 +1,5 @@
 """Say what a run would do. It writes nothing, and submits nothing."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
 
@@ -44,5 +43,4 @@ def _hardware(config: Config, pixels: int) -> Hardware:
         device = Device("cuda", "taken to have 16 GB", 16 * 10**9, 2) if cluster.gpus else Device("cpu", "the job's")
         memory = parse_bytes(cluster.memory) // per_job
         return Hardware(device, max(cluster.cores // per_job, 1), memory, cluster.jobs * per_job)
-    slot, device = lay_out(config.compute, pixels >= LARGE)[0], get_backend(config.compute.device).device
-    return dataclasses.replace(slot.share(device), workers=slot.on_machine)
+    return lay_out(config.compute, pixels >= LARGE)[0].share(get_backend(config.compute.device).device)

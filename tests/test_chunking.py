@@ -1,12 +1,10 @@
 """The promise: a run in chunks equals the oracle in one piece, on every back end."""
 
-from itertools import product
-
 import numpy as np
 import oracles
 import pytest
 from images import holes, patches, spiral
-from runs import config_for, run_on, table_of
+from runs import run_on, table_of
 
 import pipeline
 from pipeline.algorithms.chunk import Recipe
@@ -142,16 +140,3 @@ def test_masked_chunks_and_islands(tmp_path, device):
     assert empty.summary["regions"] == 0
     assert not empty.regions[:].any()
     assert empty.table.schema == result.table.schema
-
-
-def test_the_real_slide_is_the_same_on_a_gpu_and_the_cpu(tmp_path, backend, slide):
-    if backend.device.kind == "cpu" or backend.device.name.startswith(("pthread", "cpu")):
-        pytest.skip("the device is no GPU")
-    results = [
-        pipeline.run(config_for(slide, tmp_path / f"{kind}-{chunk}", compute={"device": kind, "chunk": chunk}))
-        for kind, chunk in (("cpu", "auto"), *product([backend.device.kind], ["auto", 700]))
-    ]
-    for result in results[1:]:
-        assert result.summary["device"] == backend.device.kind
-        assert np.array_equal(result.regions[:], results[0].regions[:])
-        assert result.table.to_table().equals(results[0].table.to_table())

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import threading
+import urllib.request
 from collections import Counter
 
 import numpy as np
@@ -98,7 +99,7 @@ def test_two_workers_have_their_gpus_need_credentials_and_listen_on_loopback(mon
         assert address.startswith("tls://")
         with pytest.raises(OSError, match=r"TLS|connect"):
             Client(address, security=Security.temporary(), timeout=1)
-        with pytest.raises(OSError, match=r"connect|handshake"):
+        with pytest.raises(OSError, match=r"(?i)connect|closed"):
             Client(address.replace("tls", "tcp"), timeout=1)
     assert listening() <= before
 
@@ -111,15 +112,25 @@ def test_one_worker_opens_only_http_on_loopback_and_a_port_in_use_is_not_fatal()
             assert [address.ip for address in listening() - before] == ["127.0.0.1"] * 2
 
 
-def test_each_task_runs_once_and_the_scheduler_holds_a_bounded_number(tmp_path, monkeypatch):
+def test_each_task_runs_once_and_they_go_out_in_batches(tmp_path, monkeypatch):
     monkeypatch.setattr(dask_executor, "BATCH", 4)
-    calls, held, store, send = Counter(), [], regions.store_parts, Client.map
-    monkeypatch.setattr(
-        regions, "store_parts", lambda job, index, *rest: (calls.update([index]), store(job, index, *rest))
-    )
-    monkeypatch.setattr(Client, "map", lambda self, *a, **k: (send(self, *a, **k), held.append(len(self.futures)))[0])
+    calls, sent, held, store, send = Counter(), [], [], regions.store_parts, Client.map
+
+    def storing(job, index, *rest):
+        calls.update([index])
+        store(job, index, *rest)
+
+    def sending(client, call, items, key, **options):
+        if key[0][0].startswith("segment"):
+            sent.extend(items)
+            held.append(len(sent) - calls.total())
+        return send(client, call, items, key=key, **options)
+
+    monkeypatch.setattr(regions, "store_parts", storing)
+    monkeypatch.setattr(Client, "map", sending)
     run_on(IMAGE, tmp_path, compute={"chunk": 16})
     assert calls == dict.fromkeys(range(20), 1)
+    assert len(held) == 5
     assert max(held) <= 8
 
 
@@ -153,6 +164,17 @@ def test_two_workers_on_one_cuda_gpu_give_one_workers_labels(tmp_path):
     one, two = (run_on(image, tmp_path / str(n), compute={"device": "cuda", "workers": n, "chunk": 64}) for n in (1, 2))
     assert (two.summary["workers"], two.summary["device"]) == (2, "cuda")
     assert np.array_equal(one.regions[:], two.regions[:])
+
+
+def test_workers_report_their_cuda_gpus_memory_and_use_to_the_dashboard():
+    open_backend("cuda")
+    with start_cluster(ComputeConfig(workers=2), ClusterConfig(dashboard="127.0.0.1:0"), 1) as executor:
+        executor.hardware("cuda")
+        workers = executor.client.scheduler_info()["workers"].values()
+        assert all({"memory-used", "utilization"} <= set(worker["metrics"]["gpu"]) for worker in workers)
+        port = executor.client.cluster.scheduler.http_server.port
+        with urllib.request.urlopen(f"http://127.0.0.1:{port}/gpu") as page:
+            assert page.status == 200
 
 
 def test_a_chunk_too_large_for_a_cuda_gpu_names_the_key(tmp_path):
@@ -191,9 +213,10 @@ def test_the_dashboard_shows_the_stages_in_a_browser(tmp_path, monkeypatch):
             # The progress bars are drawn on a canvas, so read the data that they are drawn from.
             page.wait_for_function(
                 """() => window.Bokeh?.documents[0] && [...Bokeh.documents[0].all_models].some(
-                    model => model.data?.["show-name"]?.includes("segment"))""",
+                    model => model.data?.["show-name"]?.includes("segment") && model.data.done.includes("19 / 20"))""",
                 timeout=90_000,
             )
+            page.wait_for_timeout(1000)
             page.screenshot(path=tmp_path / "dashboard.png")
     finally:
         seen.set()

@@ -5,7 +5,9 @@ import itertools
 import queue
 import time
 import uuid
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -16,22 +18,22 @@ from pipeline.cluster.launch import Launcher
 from pipeline.cluster.worker import probe
 from pipeline.errors import RunError, SetupError, UserError
 
-BATCH = 1024  # tasks that are sent at once; the scheduler never holds more than two batches
+BATCH = 1024  # tasks that are sent at once; no more than two batches are ever unfinished
 
 
 class DaskExecutor:
     def __init__(self, client: Client, launcher: Launcher | None, timeout: float) -> None:
         self.client = client
         self._launcher, self._timeout = launcher, timeout
-        self._last_seen = time.monotonic()  # when there last was a worker
 
     def hardware(self, choice: DeviceChoice) -> Hardware:
-        wanted = self._launcher.workers if self._launcher else 1
-        while (workers := self._count_workers()) < wanted and (not workers or self._waited() < 30):
-            self._check_patience(workers)
-            time.sleep(0.02)
+        """Work starts once the first node's workers are there. Those of the other nodes count as if they were too."""
         [(_, found)] = self.map("probe", probe, choice, [None])
-        return dataclasses.replace(found, workers=self._count_workers())
+        deadline = time.monotonic() + 30
+        while (present := self._count_workers()) < found.workers and time.monotonic() < deadline:
+            time.sleep(0.02)
+        expected = found.workers * self._launcher.nodes if self._launcher else present
+        return dataclasses.replace(found, workers=expected)
 
     def map(
         self, stage: str, task: Callable[[Any, Any], Any], job: Any, items: Sequence[Any]
@@ -40,6 +42,7 @@ class DaskExecutor:
         waiting = enumerate(items)
         running: dict[Future, Any] = {}
         finished: queue.SimpleQueue[Future] = queue.SimpleQueue()
+        shown: deque[Future] = deque(maxlen=16 * BATCH)  # a progress bar counts only the tasks that are held
         try:
             while True:
                 if len(running) <= BATCH and (batch := dict(itertools.islice(waiting, BATCH))):
@@ -51,56 +54,45 @@ class DaskExecutor:
                         future.add_done_callback(finished.put)
                 if not running:
                     return
-                future = self._next(finished)
+                future = self._patiently(finished.get)
                 result = self._result(future, stage)
                 yield running.pop(future), result
-                future.release()
+                shown.append(future)
         finally:
             if running and self.client.status == "running":
                 self.client.cancel(list(running))
+            for future in shown:
+                future.release()
 
-    def _next(self, finished: "queue.SimpleQueue[Future]") -> Future:
+    def _patiently(self, wait: Callable[..., Any]) -> Any:
+        """Wait for as long as there are workers, or there may yet be."""
+        last_seen = time.monotonic()
         while True:
-            self._last_seen = time.monotonic()
-            while True:
-                try:
-                    return finished.get(timeout=1)
-                except queue.Empty:
-                    if self._count_workers():
-                        break
-                    self._check_patience(0)
+            with suppress(queue.Empty, TimeoutError):
+                return wait(timeout=1)
+            if self._count_workers():
+                last_seen = time.monotonic()
+                continue
+            if self._launcher is not None:
+                self._launcher.check()
+            if time.monotonic() - last_seen > self._timeout:
+                logs = self._launcher.logs if self._launcher else "the workers' logs"
+                raise SetupError(
+                    f"no worker connected within cluster.timeout, {self._timeout:g} s. If jobs did start, set "
+                    f"cluster.interface to a network that their nodes share with this one, and see {logs}"
+                )
 
     def _result(self, future: Future, stage: str) -> Any:
         try:
-            while True:
-                try:  # if its worker has just died, the result must be made again
-                    result = future.result(timeout=5)
-                    break
-                except TimeoutError:
-                    self._check_patience(self._count_workers())
+            result = self._patiently(future.result)  # if its worker has just died, the task runs again
         except KilledWorker as error:
-            raise RunError(
-                f"a {stage} task killed every worker that ran it: if memory ran out, lower compute.chunk"
-            ) from error
+            raise RunError(f"a {stage} task killed each worker that ran it: try a lower compute.chunk") from error
         if isinstance(result, _Refusal):
             raise result.error
         return result
 
     def _count_workers(self) -> int:
         return len(self.client.nthreads())
-
-    def _waited(self) -> float:
-        return time.monotonic() - self._last_seen
-
-    def _check_patience(self, workers: int) -> None:
-        if self._launcher is not None:
-            self._launcher.check()
-        if not workers and self._waited() > self._timeout:
-            logs = self._launcher.logs if self._launcher else "the workers' logs"
-            raise SetupError(
-                f"no worker connected within cluster.timeout, {self._timeout:g} s. If jobs did start, set "
-                f"cluster.interface to a network that their nodes share with this one, and see {logs}"
-            )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.cluster.launch import NODE, NODE_ENVIRONMENT, Launcher, import_path
+from pipeline.config.base import absolute
 from pipeline.config.compute import ClusterConfig
 from pipeline.errors import SetupError
 
@@ -42,7 +43,7 @@ def make_job(cluster: ClusterConfig, orders_file: str) -> Any:
     """A job that runs one node. Its script holds the path of the orders, never the credentials that are in them."""
     from dask.utils import parse_bytes
 
-    kind, gpus, logs = cluster.kind, cluster.gpus, os.path.abspath(cluster.logs)
+    kind, gpus, logs = cluster.kind, cluster.gpus, absolute(cluster.logs)
     megabytes = math.ceil(parse_bytes(cluster.memory) / 2**20)
     options: dict[str, Any] = {"account" if kind in ("slurm", "pbs") else "project": cluster.account}
     if kind == "slurm":
@@ -80,9 +81,10 @@ def make_job(cluster: ClusterConfig, orders_file: str) -> Any:
 
 class JobLauncher(Launcher):
     def __init__(self, cluster: ClusterConfig, orders: dict[str, Any]) -> None:
-        super().__init__(orders)
+        super().__init__(orders, cluster.jobs)
         self._cluster = cluster
-        self.logs = f"the logs in {os.path.abspath(cluster.logs)}"
+        self._folder = absolute(cluster.logs)
+        self.logs = f"the logs in {self._folder}"
         self._jobs: list[Any] = []
         self._orders_file: str | None = None
         # Signals interrupt only the main thread. On this one a submission always ends, and is cancelled after it.
@@ -90,10 +92,10 @@ class JobLauncher(Launcher):
 
     def start(self, contact: dict[str, str]) -> None:
         try:
-            Path(self._cluster.logs).mkdir(parents=True, exist_ok=True)
-            handle, self._orders_file = tempfile.mkstemp(".json", ".orders-", self._cluster.logs)  # for its owner alone
+            Path(self._folder).mkdir(parents=True, exist_ok=True)
+            handle, self._orders_file = tempfile.mkstemp(".json", ".orders-", self._folder)  # for its owner alone
         except OSError as error:
-            raise SetupError(f"cannot write to cluster.logs {self._cluster.logs}: {error.strerror}") from error
+            raise SetupError(f"cannot write to cluster.logs {self._folder}: {error.strerror}") from error
         with os.fdopen(handle, "w") as file:
             file.writelines(json.dumps(message) + "\n" for message in (self.orders, contact))
         for _ in range(self._cluster.jobs):

@@ -30,9 +30,9 @@ NODE_ENVIRONMENT = {
 class Launcher(ABC):
     """`orders` is what a node is told, as JSON: how to lay out its workers, and then where and how to connect."""
 
-    def __init__(self, orders: dict[str, Any], workers: int = 1, remote: bool = True) -> None:
+    def __init__(self, orders: dict[str, Any], nodes: int = 1, remote: bool = True) -> None:
         self.orders = orders
-        self.workers = workers  # how many to wait for
+        self.nodes = nodes
         self.remote = remote
         self.logs = "the lines above"
 
@@ -52,8 +52,8 @@ class Launcher(ABC):
 class ProcessLauncher(Launcher):
     """A child process that is a node, or starts them. They end when its standard input does, so also with us."""
 
-    def __init__(self, prefix: list[str], orders: dict[str, Any], workers: int = 1, remote: bool = True) -> None:
-        super().__init__(orders, workers, remote)
+    def __init__(self, prefix: list[str], orders: dict[str, Any], nodes: int = 1, remote: bool = True) -> None:
+        super().__init__(orders, nodes, remote)
         self._command = [*prefix, sys.executable, "-P", "-m", NODE]
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -107,13 +107,15 @@ def choose_launcher(compute: ComputeConfig, cluster: ClusterConfig, large: bool)
         if len(slots) == 1 or not hasattr(os, "fork"):
             return None
         orders |= {"interface": None, "slots": [asdict(slot) for slot in slots]}
-        return ProcessLauncher([], orders, len(slots), remote=False)
+        return ProcessLauncher([], orders, remote=False)
     if cluster.kind == "allocation":
         if "SLURM_JOB_NUM_NODES" not in os.environ:
             raise SetupError("cluster.kind is allocation, but this is no SLURM job: run it under sbatch or salloc")
         nodes = os.environ["SLURM_JOB_NUM_NODES"]
         tasks = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--input=all", "--kill-on-bad-exit=0"]
-        return ProcessLauncher(["srun", *tasks, "--whole", "--overlap", "--cpu-bind=none", "--export=ALL"], orders)
+        return ProcessLauncher(
+            ["srun", *tasks, "--whole", "--overlap", "--cpu-bind=none", "--export=ALL"], orders, int(nodes)
+        )
     from pipeline.cluster.jobs import JobLauncher
 
     return JobLauncher(cluster, orders | {"cores": cluster.cores})

@@ -35,7 +35,9 @@ class Slot:
 
     def share(self, device: Device) -> Hardware:
         memory = device.memory and device.memory // self.on_device
-        return Hardware(replace(device, memory=memory), self.threads, allowed_memory() // self.on_machine)
+        return Hardware(
+            replace(device, memory=memory), self.threads, allowed_memory() // self.on_machine, self.on_machine
+        )
 
 
 def cuda_gpus() -> dict[str, int]:

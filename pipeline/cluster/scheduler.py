@@ -41,6 +41,7 @@ def connect(compute: ComputeConfig, cluster: ClusterConfig, launcher: Launcher |
                 )
             client = stack.enter_context(Client(spec, set_as_default=False))
             if cluster.dashboard is not None:
+                client.get_task_stream()  # starts recording, for a page that is opened later
                 host = cluster.dashboard.rpartition(":")[0]
                 log.info("dashboard: http://%s:%d/status", host, spec.scheduler.http_server.port)
         if cluster.performance_report:

@@ -48,7 +48,7 @@ class ClusterConfig(Section):
     prologue: tuple[str, ...] = ()
     directives: tuple[Line, ...] = ()
     skip_directives: tuple[Line, ...] = ()
-    logs: OutputPath = "seamfree-logs"
+    logs: Line = "seamfree-logs"
 
     @model_validator(mode="after")
     def _address_for_external(self) -> Self:

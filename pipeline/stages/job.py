@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -72,6 +73,12 @@ class Run:
         Returns how many had one.
         """
         unfinished = self.job.scratch.unfinished(key or stage, count)
-        for _ in self.each(stage, task, unfinished, pixels):
+        for _ in self.each(stage, partial(_unless_done, task, key or stage), unfinished, pixels):
             pass
         return count - len(unfinished)
+
+
+def _unless_done(task: Callable[[Job, int], None], key: str, job: Job, index: int) -> None:
+    """When a worker dies, Dask runs even its finished tasks again."""
+    if not job.scratch.path(key, index).exists():
+        task(job, index)
