@@ -5,6 +5,7 @@ import json
 
 import numpy as np
 import pytest
+import tifffile
 from images import holes, patches
 from learning_runs import interrupted, learning_config
 from runs import ROOT, command, save, table_of
@@ -81,9 +82,14 @@ def test_chunks_and_batches_change_nothing(tmp_path, small_sample, divided, case
     assert checksum(result) == expected
 
 
-def test_worker_processes_change_nothing(tmp_path):
-    one = cluster(colour_image(), tmp_path / "one")
-    assert checksum(cluster(colour_image(), tmp_path / "two", compute={"workers": 2, "chunk": 32})) == checksum(one)
+def test_worker_processes_change_nothing(tmp_path, divided):
+    """With an SVM beside k-means, so that one cluster serves the tasks of both."""
+    stack, labels = masked_stack(), tmp_path / "labels.tif"
+    tifffile.imwrite(labels, 1 + (stack[..., 0] > 30000).astype(np.uint8), metadata={"axes": "ZYX"})
+    sections = {"kmeans": {"clusters": 3}, "svm": {"annotations": labels, "samples": 50}}
+    one, two = (cluster(stack, tmp_path / str(n), compute={"workers": n, "chunk": 32 // n}, **sections) for n in (1, 2))
+    assert checksum(one) == checksum(two)
+    assert np.array_equal(one.classes[:], two.classes[:])
 
 
 @pytest.mark.parametrize(

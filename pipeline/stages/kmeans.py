@@ -37,7 +37,8 @@ from pipeline.stages.layers import assembler
 
 log = logging.getLogger(__name__)
 
-_RESIDENT = 2**22  # features that one task keeps through all passes, if they are in several parts
+_RESIDENT = 2**22  # features that one thread takes through all passes, if they are in several parts
+_RESIDENT_ON_GPU = 32  # times as many, where they take at most a quarter of its memory
 _LEAST_BATCH = 2**22  # pixels in a batch of chunks
 _MOST_BATCHES = 512
 
@@ -47,11 +48,10 @@ ReadPart = Callable[[Job, Backend, int], Callable[[], Points]]
 
 def cluster_pixels(run: Run, config: KMeansConfig) -> tuple[dict[str, Any], int]:
     """Returns the `kmeans` entry of run.json, and how many chunks an interrupted run had finished with."""
-    plan = run.job.plan
-    chunks, finished = plan.chunks, not run.job.scratch.unfinished("centres", 1)
+    chunks, finished = run.job.plan.chunks, not run.job.scratch.unfinished("centres", 1)
     batches = _batches(len(chunks), ceil_div(_LEAST_BATCH, math.prod(chunks.cell)))
     if not _by_colour(run.job):
-        resident = len(chunks) == 1 or math.prod(chunks.shape) * plan.image.channels <= _RESIDENT
+        resident = len(chunks) == 1 or _few_enough(run, math.prod(chunks.shape))
         return _cluster(run, config, _read_chunk, len(chunks), None if resident else batches), finished * len(chunks)
     reused = len(chunks) - sum(len(batches[index]) for index in run.job.scratch.unfinished("colours", len(batches)))
     pixels = partial(_pixels_of, run.job, batches)
@@ -64,7 +64,7 @@ def cluster_pixels(run: Run, config: KMeansConfig) -> tuple[dict[str, Any], int]
 
 def cluster_regions(run: Run, config: KMeansConfig, parts: list[Path], regions: int) -> dict[str, Any]:
     run.complete("points", partial(_store_modes, parts=parts), len(parts))
-    resident = len(parts) == 1 or regions * run.job.plan.image.channels <= _RESIDENT
+    resident = len(parts) == 1 or _few_enough(run, regions)
     return _cluster(run, config, _read_stored, len(parts), None if resident else _batches(len(parts), 1))
 
 
@@ -113,6 +113,11 @@ def _features(job: Job, backend: Backend, pixels: Pixels) -> Any:
 
 def _label(backend: Backend, features: Any, centres: np.ndarray) -> np.ndarray:
     return backend.to_host(backend.nearest(features, centres, planar=True)[0]).astype(cluster_dtype(len(centres))) + 1
+
+
+def _few_enough(run: Run, points: int) -> bool:
+    memory, features = run.executor.hardware(run.job.device).device.memory, points * run.job.plan.image.channels
+    return features <= (min(_RESIDENT * _RESIDENT_ON_GPU, memory // 48) if memory else _RESIDENT)
 
 
 def _batches(count: int, least: int) -> list[range]:
