@@ -37,9 +37,8 @@ def rows(slide: Path) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         full = write_mosaic(folder / "full.tif", crop_of(slide), side)
-        partial = _with_glass(
-            folder / "glass.tif", full, tifffile.imread(slide)[1792 : 1792 + TILE, :TILE].copy(), tissue
-        )
+        glass = tifffile.imread(slide)[1792 : 1792 + TILE, :TILE].copy()
+        partial = _with_glass(folder / "glass.tif", full, glass, tissue)
         y, x = np.multiply(np.nonzero(tissue), TILE)
         outline = folder / "tissue.geojson"
         outline.write_text(shapely.to_geojson(shapely.union_all(shapely.box(x, y, x + TILE, y + TILE))))

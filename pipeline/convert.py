@@ -28,14 +28,14 @@ def convert(config: InputConfig, path: Path) -> None:
     """Writes every time point, unless `config` names one. The folder appears whole or not at all."""
     if path.exists() and (path.is_file() or any(path.iterdir())):
         raise UserError(f"{path} exists: delete it, or choose another name")
-    first = open_image(config)
-    times = [config.time] if "time" in config.model_fields_set else range(first.lengths.get("t", 1))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         temporary = tempfile.TemporaryDirectory(PARTIAL, f".{path.name}.", path.parent)
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from error
     with temporary as folder:
+        first = open_image(config, Path(folder, "decoded"))
+        times = [config.time] if "time" in config.model_fields_set else range(first.lengths.get("t", 1))
         frames = [Path(folder, str(time), path.name) for time in times]
         for time, frame in zip(times, frames, strict=True):
             _write_frame(Image(first.raster, config.model_copy(update={"time": time})), frame)

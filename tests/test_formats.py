@@ -122,6 +122,7 @@ def test_a_file_set(tmp_path):
     image = image_of(path, channels=["DAPI", "488"])
     assert image.info.channel_names == ("DAPI", "488")
     assert np.array_equal(read(image)[0], STACK[..., ::-1])
+    assert image_of(path, channels=["1", 488]).info == image.info
     with pytest.raises(UserError, match=r"input.channels holds 'GFP'.*488, DAPI"):
         image_of(path, channels="GFP")
     before = source_of(path).fingerprint

@@ -225,6 +225,13 @@ def test_a_mask_on_other_ground_is_refused(tmp_path):
         image_of(tmp_path / "a.tif", str(tmp_path / "other.tif"))
 
 
+def test_a_mask_with_the_shape_of_the_crop_is_ambiguous(tmp_path, caplog):
+    Picture.fromarray(KEEP[::2, ::2]).save(tmp_path / "a.png")
+    image = image_of(save(tmp_path / "a.tif", RGB), str(tmp_path / "a.png"), roi={"y": (0, 48), "x": (0, 64)})
+    assert np.array_equal(read(image)[1][0], KEEP[:48, :64])
+    assert "laid over the whole image" in caplog.text
+
+
 def test_a_mask_of_no_shapes_keeps_nothing(tmp_path):
     (tmp_path / "a.geojson").write_text(json.dumps({"type": "FeatureCollection", "features": []}))
     assert not read(image_of(save(tmp_path / "a.tif", RGB), str(tmp_path / "a.geojson")))[1].any()

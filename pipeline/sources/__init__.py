@@ -24,9 +24,9 @@ log = logging.getLogger(__name__)
 _OPENING = threading.Lock()
 
 
-def open_image(config: InputConfig) -> Image:
-    """The input with no `mask`."""
-    image = Image(with_palette(decoded_once(_raster(config), None)), config)
+def open_image(config: InputConfig, decoded: Path | None = None) -> Image:
+    """The input with no `mask`. What has no windows is decoded into the folder `decoded`, or a temporary one."""
+    image = Image(_raster(config, decoded), config)
     if image.guessed_z:
         name, depth = image.raster.name, image.whole.shape[0]
         log.info("%s does not name its axis of length %d; taking it as z (input.axes can say otherwise)", name, depth)
@@ -63,9 +63,9 @@ class FileSource:
 @lru_cache(maxsize=4)
 def _open_cached(source: FileSource) -> Image:
     config, mask, decoded = InputConfig.model_validate_json(source.config), source.mask, source.decoded
-    raster = with_palette(decoded_once(_raster(config), decoded and decoded / "image"))
+    raster = _raster(config, decoded and decoded / "image")
     return Image(raster, config) if mask is None else MaskedImage(raster, config, mask, decoded and decoded / "mask")
 
 
-def _raster(config: InputConfig) -> Raster:
-    return open_raster(str(config.path), config.series, config.level)
+def _raster(config: InputConfig, decoded: Path | None) -> Raster:
+    return with_palette(decoded_once(open_raster(str(config.path), config.series, config.level), decoded))

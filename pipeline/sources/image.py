@@ -132,15 +132,14 @@ class Image:
 
     def channel_index(self, key: str, channel: int | str) -> int:
         """The place among the file's channels of one that a config key gives by index or name."""
-        names = self._names
-        if channel in names:
-            return names.index(str(channel))
-        if isinstance(channel, str) or channel >= self.stored_channels:
-            named = f", named {', '.join(names)}" if names else ""
-            raise UserError(
-                f"{key} holds {channel!r}, but {self.raster.name} has {self.stored_channels} channels{named}"
-            )
-        return channel
+        names, text = self._names, str(channel)
+        is_index = text.isdecimal() and int(text) < self.stored_channels
+        if text in names and (isinstance(channel, str) or not is_index):  # YAML reads the name 488 as a number
+            return names.index(text)
+        if is_index:
+            return int(text)
+        named = f", named {', '.join(names)}" if names else ""
+        raise UserError(f"{key} holds {channel!r}, but {self.raster.name} has {self.stored_channels} channels{named}")
 
 
 def with_validity(values: np.ndarray, conditions: list[np.ndarray]) -> Pixels:

@@ -1,5 +1,6 @@
 """A label or mask image laid over an image. It covers the whole of that image, at any scale."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from pipeline.geometry import Box, Grid, vec
 from pipeline.sources.decoded import decoded_once
 from pipeline.sources.formats import open_raster
 from pipeline.sources.image import Image
+
+log = logging.getLogger(__name__)
 
 _SIDE = 4096  # of the overlay's pixels that are read at once
 
@@ -63,6 +66,8 @@ def _check_fit(overlay: Image, image: Image) -> None:
     if abs(height * columns - width * rows) > rounding + 0.02 * height * columns or (depth > 1 and planes == 1):
         theirs, ours = (each.whole.shape[-each.info.ndim :] for each in (overlay, image))
         raise UserError(f"{name} has the shape {theirs}, which is no scale of the whole image's {ours}")
+    if overlay.whole.shape == image.crop.shape != image.whole.shape:
+        log.warning("%s has the shape of input.roi, but is laid over the whole image", name)
     if overlay.raster.transform and image.raster.transform:
         corners, wanted = _corners(overlay), _corners(image)
         pixel = np.ptp(wanted, axis=1).max() / min(max(height, width), max(rows, columns))

@@ -30,7 +30,8 @@ def pixel_sizes(tiff: tifffile.TiffFile, page: Any, ome: ElementTree.Element | N
     """Micrometres on level 0, along the axes for which the file gives them."""
     if ome is not None:
         keys = {axis: f"PhysicalSize{axis.upper()}" for axis in "zyx"}
-        return _lengths({axis: (ome.get(key, 0), ome.get(f"{key}Unit", "µm")) for axis, key in keys.items()})
+        if sizes := _lengths({axis: (ome.get(key, 0), ome.get(f"{key}Unit", "µm")) for axis, key in keys.items()}):
+            return sizes
     description = page.tags.valueof("ImageDescription", "")  # bytes, where tifffile finds no encoding that fits
     description = description.decode("latin-1") if isinstance(description, bytes) else str(description)
     if description.startswith("Aperio") and (size := re.search(r"\bMPP\s*=\s*(\d*[.,]?\d+)", description)):
