@@ -153,6 +153,14 @@ def claim_in_tiff(path, side):
             file.pages[0].tags[name].overwrite(side, dtype="Q")
 
 
+def claim_in_description(old, new, **options):
+    def claim(path, side):
+        tifffile.imwrite(path, RGB.reshape(9, 48, 64), metadata={"axes": "ZYX"}, **options)
+        tifffile.tiffcomment(path, tifffile.tiffcomment(path).replace(old, new.format(side)).encode())
+
+    return claim
+
+
 def claim_in_png(path, side):
     Picture.fromarray(RGB).save(path, "png")
     data = path.read_bytes()
@@ -169,6 +177,10 @@ def claim_in_zarr(path, side):
     [
         (claim_in_tiff, 2**40, "past the limit of 8,388,608"),
         (claim_in_zarr, 2**40, "past the limit of 8,388,608"),
+        (claim_in_description('SizeX="64"', 'SizeX="{}"', ome=True), 2**40, "past the limit"),
+        (claim_in_description('SizeT="1"', 'SizeT="{}"', ome=True), 2**40, "past the limit"),
+        (claim_in_description("=9", "={}", imagej=True), 2**40, "past the limit"),
+        (claim_in_description("[9,", "[{},"), 2**40, "past the limit"),
         (claim_in_png, 2**20, "past the limit of 4,294,967,296"),
         (claim_in_tiff, 2**20, "lists 9 of its 1,073,741,824 tiles"),
     ],

@@ -16,7 +16,7 @@ from pipeline.errors import UserError
 from pipeline.sources.colours import from_ycbcr
 from pipeline.sources.geotiff import georeference
 from pipeline.sources.raster import Allocator, Raster, Reader, check_size
-from pipeline.sources.tiff_metadata import channel_names, ome_pixels, pixel_sizes
+from pipeline.sources.tiff_metadata import channel_names, claimed_shapes, ome_pixels, pixel_sizes
 from pipeline.sources.tiff_reader import TiffReader
 
 
@@ -25,8 +25,8 @@ def open_tiff(path: Path, series: int, level: int) -> Raster:
         with tifffile.TiffFile(path) as tiff:
             if not tiff.pages:
                 raise UserError(f"{path} is damaged or cut off: it has no pages")
-            first = tiff.pages.first
-            check_size(str(path), (first.imagedepth, first.imagelength, first.imagewidth))
+            for shape in claimed_shapes(tiff):
+                check_size(str(path), shape)
             companion = _companion(path, tiff)
             if companion is None:
                 return _raster(path, tiff, series, level)

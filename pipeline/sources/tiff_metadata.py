@@ -1,6 +1,7 @@
-"""What the dialects of TIFF say of pixel sizes and channel names."""
+"""What the dialects of TIFF say of shapes, pixel sizes and channel names."""
 
 import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 from xml.etree import ElementTree
 
@@ -9,6 +10,20 @@ import tifffile
 from pipeline.sources.raster import micrometres, scanned_sizes
 
 _RESOLUTION_UNITS = {2: 25_400, 3: 1e4, 4: 1e3, 5: 1}  # in micrometres: inch, cm, mm, µm
+
+
+def claimed_shapes(tiff: tifffile.TiffFile) -> Iterator[Sequence[int]]:
+    """What the headers claim, to be checked before tifffile lists a page for each plane."""
+    page = tiff.pages.first
+    yield page.imagedepth, page.imagelength, page.imagewidth
+    if page.is_imagej:
+        yield int(tiff.imagej_metadata.get("images", 1)), page.imagelength, page.imagewidth
+    if page.is_ome:
+        for pixels in ElementTree.fromstring(tiff.ome_metadata).findall("{*}Image/{*}Pixels"):
+            t, c, z, y, x = (int(pixels.get(f"Size{axis}", 1)) for axis in "TCZYX")
+            yield from ((z, y, x), (t * c * z, 1, 1))
+    if shape := re.search(r'"shape": \[([\d, ]+)\]', page.shaped_description or ""):
+        yield [int(length) for length in shape[1].split(",")]
 
 
 def ome_pixels(tiff: tifffile.TiffFile, series: int) -> ElementTree.Element | None:
