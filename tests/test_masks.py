@@ -99,6 +99,12 @@ def test_nodata_is_in_every_channel_and_nan_in_any(tmp_path):
     assert read(image_of(save(path, RGB), nodata=-9999))[1].all()
 
 
+def test_a_run_with_nan_as_nodata_is_skipped_the_second_time(tmp_path):
+    config = config_for(save(tmp_path / "a.tif", RGB), tmp_path / "out", input={"nodata": float("nan")})
+    first = pipeline.run(config).summary
+    assert first["config"]["input"]["nodata"] == "nan" and pipeline.run(config).summary == first
+
+
 def test_alpha_that_is_asked_for_is_data(tmp_path):
     path, _ = masked_by("alpha", tmp_path)
     values, valid = read(image_of(path, channels=[3, 0]))

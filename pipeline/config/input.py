@@ -1,8 +1,18 @@
 """The sections that say which pixels to read."""
 
+import math
 from typing import Annotated, Final, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    Tag,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from pipeline.config.base import Index, InputPath, Number, Positive, Section, _not_bool
 
@@ -34,6 +44,11 @@ class Selection(Section):
     @classmethod
     def _one_channel(cls, value: object) -> object:
         return [value] if isinstance(value, int | str) else value
+
+    @field_serializer("nodata", when_used="json-unless-none")
+    def _as_json(self, nodata: float) -> float | str:
+        """JSON has no NaN, and as text it equals that of an earlier run."""
+        return nodata if math.isfinite(nodata) else str(nodata)
 
     @field_validator("axes")
     @classmethod
