@@ -11,13 +11,13 @@ from pipeline.config.input import TISSUE, InputConfig
 from pipeline.sources.colours import with_palette
 from pipeline.sources.decoded import decoded_once
 from pipeline.sources.fingerprints import fingerprint
-from pipeline.sources.formats import is_shapes, locate, open_raster
+from pipeline.sources.formats import is_shapes, open_raster
 from pipeline.sources.image import Image
 from pipeline.sources.masks import Mask, MaskedImage
 from pipeline.sources.raster import Raster
 from pipeline.sources.tissue import find_glass
 
-__all__ = ["FileSource", "fingerprint", "is_shapes", "locate", "open_image"]
+__all__ = ["FileSource", "fingerprint", "is_shapes", "open_image"]
 
 log = logging.getLogger(__name__)
 
