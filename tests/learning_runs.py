@@ -7,6 +7,8 @@ from runs import config_for
 
 from pipeline.results.scratch import Scratch
 
+QUIET = "--set=cluster.dashboard=null", "--set=compute.device=cpu"
+
 
 def learning_config(path, output, **sections):
     """As `config_for`, but with mean shift only if it is asked for."""

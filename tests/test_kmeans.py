@@ -7,14 +7,15 @@ import numpy as np
 import pytest
 import tifffile
 from images import holes, patches
-from learning_runs import interrupted, learning_config
-from runs import ROOT, command, save, table_of
+from learning_runs import QUIET, interrupted, learning_config
+from runs import ROOT, save, table_of
 from skimage.color import rgb2luv
 from sklearn.cluster import KMeans
 
 import pipeline
 from pipeline.algorithms import kmeans
 from pipeline.algorithms.sampling import in_turns, priorities
+from pipeline.cli import main
 from pipeline.merge import bands
 from pipeline.sources.image import Image
 from pipeline.stages import kmeans as stage
@@ -214,8 +215,7 @@ def test_samples_taken_in_parts_equal_the_whole_one():
         assert np.array_equal(kept[in_turns(groups[kept], keys[kept], 40)], in_turns(groups, keys, 40))
 
 
-def test_the_example_config_runs(tmp_path):
-    settings = "--set=input.roi={y: [0, 64], x: [0, 64]}", "--set=cluster.dashboard=null", "--set=compute.device=cpu"
-    done = command("run", ROOT / "configs" / "kmeans.yaml", *settings, cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
-    assert np.unique(pipeline.Result(tmp_path / "out" / "kmeans").clusters[:]).tolist() == [1, 2, 3, 4]
+def test_the_example_config_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(["run", str(ROOT / "configs" / "kmeans.yaml"), "--set=input.roi={y: [0, 64], x: [0, 64]}", *QUIET]) == 0
+    assert np.unique(pipeline.Result("out/kmeans").clusters[:]).tolist() == [1, 2, 3, 4]

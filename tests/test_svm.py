@@ -6,60 +6,18 @@ import shutil
 import numpy as np
 import pytest
 import tifffile
-from learning_runs import interrupted, learning_config
-from runs import ROOT, command, save, table_of
+from learning_runs import QUIET, interrupted, learning_config
+from runs import ROOT, save, table_of
+from stripes import NUMBERS, SEGMENT, STRIPE, annotated, classify, config, shape, stripes, write_shapes
 
 import pipeline
+from pipeline.cli import main
 from pipeline.config import load_config
 from pipeline.geometry import Box
 from pipeline.learning import annotations, fit
 from pipeline.learning.train import train
 from pipeline.merge import bands
 from pipeline.stages import svm as stage
-
-COLOURS = {"tumour": (150, 60, 140), "stroma": (230, 150, 180), "fat": (240, 240, 235)}
-NUMBERS = {"fat": 1, "stroma": 2, "tumour": 3}
-STRIPE = 24
-SEGMENT = {"meanshift": {"min_size": 10}}
-
-
-def stripes(names, seed=0):
-    """An image of upright stripes of those classes, and the class numbers of its pixels."""
-    across = np.repeat(names, STRIPE)
-    image = np.array([COLOURS[name] for name in across]) + np.random.default_rng(seed).normal(
-        0, 3, (48, len(across), 3)
-    )
-    return image.clip(1, 255).astype(np.uint8), np.tile([NUMBERS[name] for name in across], (48, 1))
-
-
-def shape(name, left, top, width=STRIPE, height=12):
-    ring = [[left, top], [left + width, top], [left + width, top + height], [left, top + height], [left, top]]
-    properties = {"objectType": "annotation"} | ({"classification": {"name": name}} if name else {})
-    return {"type": "Feature", "geometry": {"type": "Polygon", "coordinates": [ring]}, "properties": properties}
-
-
-def write_shapes(path, shapes):
-    path.write_text(json.dumps({"type": "FeatureCollection", "features": shapes}))
-    return str(path)
-
-
-def annotated(folder, stem="a", names=("tumour", "stroma", "fat", "tumour"), seed=0):
-    """Saves stripes, and two shapes on each. Returns the class numbers."""
-    image, truth = stripes(names, seed)
-    save(folder / f"{stem}.tif", image)
-    write_shapes(
-        folder / f"{stem}.geojson", [shape(n, i * STRIPE, top) for i, n in enumerate(names) for top in (0, 30)]
-    )
-    return truth
-
-
-def config(folder, out="out", stem="a", svm=(), **sections):
-    svm = dict(svm) if "model" in svm else {"annotations": str(folder / "{stem}.geojson"), "samples": 300, **dict(svm)}
-    return learning_config(folder / f"{stem}.tif", folder / out, svm=svm, **sections)
-
-
-def classify(*arguments, **sections):
-    return pipeline.run(config(*arguments, **sections))
 
 
 @pytest.fixture(scope="module")
@@ -305,17 +263,27 @@ def test_train_refuses_one_file_for_many_images_and_the_folder_of_a_run(tmp_path
         train(load_config(config(trained, "pixels")))
 
 
-def test_the_example_config_trains_and_runs(tmp_path):
-    example = ROOT / "configs" / "svm.yaml"
-    settings = (
-        "--set=input.roi={y: [256, 512], x: [0, 256]}",
-        "--set=cluster.dashboard=null",
-        "--set=compute.device=cpu",
+def test_shapes_from_a_gis_keep_their_integer_classes(tmp_path, data):
+    def square(cover, x, y):
+        return shape(None, x, y, 3000, 3000) | {"properties": {"cover": cover}}
+
+    scene, crs = data / "geotiff" / "RGB.byte.tif", {"type": "name", "properties": {"name": "EPSG:32618"}}
+    shapes = [square(10, 192_000, 2_733_000), square(300, 210_000, 2_715_000), square(10, 0, 0)]
+    (tmp_path / "cover.geojson").write_text(json.dumps({"type": "FeatureCollection", "crs": crs, "features": shapes}))
+    svm = {"annotations": tmp_path / "cover.geojson", "class_field": "cover"}
+    result = pipeline.run(
+        learning_config(scene, tmp_path / "out", svm=svm, input={"roi": {"y": [280, 400], "x": [280, 400]}})
     )
-    done = command("train", example, *settings, "--output=model", cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
-    assert "model.npz: 3 classes" in done.stdout
-    reuse = "--set=regions_from=model/regions/{stem}", "--set=svm.model=model/model.npz"
-    done = command("run", example, *settings, *reuse, cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
-    assert np.unique(pipeline.Result(tmp_path / "out" / "svm").classes[:]).tolist() == [1, 2, 3]
+    assert (result.classes[27, 25], result.classes[87, 85]) == (10, 300)
+    assert sum(result.summary["svm"]["areas_mm2"].values()) == pytest.approx(
+        np.count_nonzero(result.classes[:]) * 300e3**2, rel=1e-3
+    )
+
+
+def test_the_example_config_trains_and_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    example = [str(ROOT / "configs" / "svm.yaml"), "--set=input.roi={y: [256, 512], x: [0, 256]}", *QUIET]
+    assert main(["train", *example, "--output=model"]) == 0
+    assert "model.npz: 3 classes" in capsys.readouterr().out
+    assert main(["run", *example, "--set=regions_from=model/regions/{stem}", "--set=svm.model=model/model.npz"]) == 0
+    assert np.unique(pipeline.Result("out/svm").classes[:]).tolist() == [1, 2, 3]

@@ -198,11 +198,13 @@ class Model:
             (math.comb(classes, 2),),
         )
         arrays = [getattr(machine, name) for name in _ARRAYS]
-        over_pixels = training.context and training.pixels
+        context, pixels = training.context, training.pixels
+        over_pixels = context and pixels and context.channels == pixels.channels == training.channels
         if not (
             2 <= classes <= MAX_CLASSES
             and tuple(array.shape for array in arrays) == shapes
             and all(np.isfinite(array).all() for array in arrays)
+            and machine.counts.dtype.kind == "i"
             and machine.counts.min() >= 0
             and (self.values.shape, self.values.dtype.kind) == ((classes,), "u")
             and (over_pixels if training.over == "pixels" else training.meanshift)

@@ -69,9 +69,8 @@ class Earlier:
             raise UserError(f"regions_from {folder} was made with the mask {summary['config'].get('mask')}")
         parts = self.segmentation.parts
         table, axes = read_part(parts[len(parts) // 2]), image.info.axes
-        for row in np.unique(np.linspace(0, len(table["label"]), _PROBES, endpoint=False, dtype=int))[
-            : len(table["label"])
-        ]:
+        rows = len(table["label"])
+        for row in range(0, rows, max(rows // _PROBES, 1)):
             box = Box(vec((table[f"min_{a}"][row] for a in axes), 0), vec(table[f"max_{a}"][row] + 1 for a in axes))
             if box.size <= _LARGEST_PROBE:
                 values = image.read(box).values[self.segmentation.read(box) == table["label"][row]]

@@ -36,7 +36,7 @@ def read_earlier(job: Job, block: Box, regions: Segmentation) -> ReadBox:
 def read_assigned(job: Job, block: Box, open_labels: OpenReader, column: str) -> ReadBox:
     """A reader of the `cluster` or `class` of each pixel's region within a block."""
     table, labels = job.scratch.open("gather").map(column), open_labels(job, block)
-    return lambda box: table.take(labels(box))
+    return lambda box: table[labels(box)]
 
 
 def _assign(job: Job, index: int, parts: list[Path], clusters: bool, classes: bool) -> None:
