@@ -149,6 +149,14 @@ def test_three_colours_in_eight_clusters(tmp_path, caplog, channels, dtype):
     assert "only 3 of the 8 clusters" in caplog.text
 
 
+def test_stopping_early_warns_only_while_centres_move_far(tmp_path, caplog):
+    passes = cluster(colour_image(), tmp_path / "whole").summary["kmeans"]["iterations"]
+    for max_iter, warns in ((passes - 1, False), (2, True)):
+        found = cluster(colour_image(), tmp_path / str(max_iter), kmeans={"max_iter": max_iter}).summary["kmeans"]
+        assert (found["iterations"], found["converged"]) == (max_iter, False)
+        assert ("still moving" in caplog.text) == warns
+
+
 def test_an_empty_cluster_finds_the_pixel_that_the_sample_missed(tmp_path, small_sample):
     image = np.zeros((60, 60, 2), np.uint16)
     image[7, 9], image[50, 3] = (65535, 65535), (900, 0)

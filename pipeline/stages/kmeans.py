@@ -23,7 +23,7 @@ import numpy as np
 
 from pipeline.algorithms import colours, kmeans
 from pipeline.algorithms.features import Pixels
-from pipeline.algorithms.fixed_point import FixedPoint
+from pipeline.algorithms.fixed_point import STEPS, FixedPoint
 from pipeline.algorithms.kmeans import Fold, Points
 from pipeline.algorithms.sampling import raster_indices
 from pipeline.backends import get_backend
@@ -203,7 +203,7 @@ def _cluster(run: Run, config: KMeansConfig, read: ReadPart, parts: int, batches
     if used := np.count_nonzero(table[:, 0]):
         if used < len(table):
             log.warning("only %d of the %d clusters have pixels: lower kmeans.clusters", used, len(table))
-        if 0 < config.max_iter == moves:
+        if 0 < config.max_iter == moves and not _settled(job, moves):
             log.warning("k-means was still moving after %d iterations: raise kmeans.max_iter", moves)
     else:
         log.warning("every pixel is masked, so there are no clusters")
@@ -214,6 +214,14 @@ def _cluster(run: Run, config: KMeansConfig, read: ReadPart, parts: int, batches
         "converged": moves < config.max_iter,
         "areas": table[:, 0].tolist(),
     }
+
+
+def _settled(job: Job, moves: int) -> bool:
+    """Centres can creep for hundreds of passes, by too little to be worth a warning."""
+    if moves < 2:
+        return False
+    before, after = (job.scratch.open("lloyd", done)["centres"] for done in (moves - 1, moves))
+    return np.abs(after - before).max() < STEPS / 10
 
 
 def _fold_batch(job: Job, batch: range, read: ReadPart, step: Callable[..., Any], combine: Callable[..., Any]) -> Any:
