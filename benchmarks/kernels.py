@@ -20,6 +20,8 @@ from pipeline.plan import choose_scaling, make_recipe
 from pipeline.sources.image import Image
 from pipeline.sources.raster import array_raster
 
+_QUEUED = 4  # launches for each wait, so that the time is the kernel's
+
 
 @dataclass(frozen=True)
 class Case:
@@ -65,9 +67,13 @@ def time_filter(backend: Backend, case: Case) -> tuple[float, np.ndarray, np.nda
         features = backend.features(case.pixels, case.recipe.features)
         filtered = backend.filter(features, case.box, case.recipe.meanshift)
         marker = runtime.zeros(1, np.int32)
-        seconds = median_seconds(
-            lambda: (backend.filter(features, case.box, case.recipe.meanshift), backend.to_host(marker))
-        )
+
+        def work() -> None:
+            for _ in range(_QUEUED):
+                backend.filter(features, case.box, case.recipe.meanshift)
+            backend.to_host(marker)
+
+        seconds = median_seconds(work) / _QUEUED
         return seconds, backend.to_host(features.values), backend.to_host(filtered)
 
 
@@ -83,10 +89,11 @@ def time_plain_filter(case: Case, features: np.ndarray) -> tuple[float, np.ndarr
     arguments = source, np.int32(depth), np.int32(height), np.int32(width), filtered
 
     def work() -> None:
-        kernel((width // 16, height // 16, depth), (16, 16), arguments)
+        for _ in range(_QUEUED):
+            kernel((width // 16, height // 16, depth), (16, 16), arguments)
         cupy.cuda.Device().synchronize()
 
-    return median_seconds(work, 3), filtered.get()
+    return median_seconds(work, 3) / _QUEUED, filtered.get()
 
 
 def time_regions(backend: Backend, case: Case) -> float:

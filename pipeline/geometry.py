@@ -13,7 +13,7 @@ Vec = tuple[int, int, int]
 
 def vec(values: Iterable[int], fill: int = 1) -> Vec:
     """Two or three values as (z, y, x); `fill` stands in for a missing z."""
-    *z, y, x = (int(value) for value in values)
+    *z, y, x = map(int, values)
     return (z[0] if z else fill, y, x)
 
 
@@ -34,7 +34,8 @@ class Box:
 
     @property
     def shape(self) -> Vec:
-        return vec(max(0, b - a) for a, b in zip(self.start, self.stop, strict=True))
+        (z0, y0, x0), (z1, y1, x1) = self.start, self.stop
+        return (max(z1 - z0, 0), max(y1 - y0, 0), max(x1 - x0, 0))
 
     @property
     def size(self) -> int:
@@ -55,7 +56,8 @@ class Box:
 
     def shift(self, offset: Iterable[int]) -> "Box":
         z, y, x = offset
-        return Box(*((corner[0] + z, corner[1] + y, corner[2] + x) for corner in (self.start, self.stop)))
+        (z0, y0, x0), (z1, y1, x1) = self.start, self.stop
+        return Box((z0 + z, y0 + y, x0 + x), (z1 + z, y1 + y, x1 + x))
 
     def within(self, outer: "Box") -> "Box":
         """This box in the coordinates of an array that holds `outer`."""

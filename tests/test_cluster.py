@@ -171,7 +171,9 @@ def test_workers_report_their_cuda_gpus_memory_and_use_to_the_dashboard():
     with start_cluster(ComputeConfig(workers=2), ClusterConfig(dashboard="127.0.0.1:0"), 1) as executor:
         executor.hardware("cuda")
         workers = executor.client.scheduler_info()["workers"].values()
-        assert all({"memory-used", "utilization"} <= set(worker["metrics"]["gpu"]) for worker in workers)
+        assert all(
+            {"gpu_memory_used", "gpu-memory-total", "gpu_utilization"} <= set(worker["metrics"]) for worker in workers
+        )
         port = executor.client.cluster.scheduler.http_server.port
         with urllib.request.urlopen(f"http://127.0.0.1:{port}/gpu") as page:
             assert page.status == 200

@@ -4,6 +4,7 @@ import argparse
 import gc
 import importlib
 import logging
+import os
 import pkgutil
 import signal
 import sys
@@ -51,6 +52,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:  # the reader of stdout has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 128 + 13
     except (OSError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
@@ -67,6 +71,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def entry() -> None:
     """`main` as a process. Looking for garbage among the libraries would slow its start and its exit."""
     gc.set_threshold(100_000)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     status = main()
     gc.freeze()
     sys.exit(status)

@@ -24,10 +24,8 @@ class Rows:
     @cached_property
     def dtypes(self) -> dict[str, np.dtype]:
         """The columns that hold numbers."""
-        fields = pq.read_schema(self.parts[0])
-        return {
-            field.name: np.dtype(field.type.to_pandas_dtype()) for field in fields if pa.types.is_primitive(field.type)
-        }
+        fields = pq.read_schema(self.parts[0])  # `to_pandas_dtype` would import pandas; the names are NumPy's too
+        return {field.name: np.dtype(str(field.type)) for field in fields if pa.types.is_primitive(field.type)}
 
     @cached_property
     def _firsts(self) -> np.ndarray:

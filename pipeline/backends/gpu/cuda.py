@@ -14,9 +14,10 @@ from pipeline.backends.gpu.runtime import Capabilities, Program, Runtime, out_of
 
 def _wait() -> None:
     """Sleep until this thread's queue is done. A stream's own `synchronize` would spin on a core that could decode."""
-    done = cupy.cuda.Event(block=True, disable_timing=True)
-    done.record()
-    done.synchronize()
+    if not cupy.cuda.get_current_stream().done:
+        done = cupy.cuda.Event(block=True, disable_timing=True)
+        done.record()
+        done.synchronize()
 
 
 class CudaRuntime(Runtime):
@@ -72,5 +73,6 @@ class CudaRuntime(Runtime):
         memory.data.copy_from_host_async(array.ctypes.data, array.nbytes)
 
     def _read(self, memory: Any, array: np.ndarray) -> None:
-        memory.data.copy_to_host_async(array.ctypes.data, array.nbytes)
         _wait()
+        memory.data.copy_to_host_async(array.ctypes.data, array.nbytes)
+        cupy.cuda.get_current_stream().synchronize()  # a copy ends sooner than a sleeping thread wakes

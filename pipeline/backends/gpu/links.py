@@ -11,7 +11,7 @@ from pipeline.geometry import Box, Grid, vec
 
 _FIRST_COUNT = 2  # where the edge counts start in `state`
 _TILES = {2: (1, 32, 32), 3: (8, 8, 16)}
-_ROUNDS = 8  # queued between two looks at the edge count
+_ROUNDS = 16  # queued between two looks at the edge count; tissue takes about 30
 
 
 def components(runtime: Runtime, filtered: Buffer, links: Buffer, box: Box) -> Buffer:
