@@ -1,4 +1,4 @@
-"""The bounds under which every integer sum and key is exact. docs/configuration.md lists them for users."""
+"""The bounds under which every integer sum and key is exact. The manual lists them for users."""
 
 MAX_PIXELS = 2**40
 MAX_AXIS = 2**23  # with MAX_PIXELS, a sum of coordinates fits int64

@@ -1,8 +1,11 @@
 """Each step of each back end against its oracle."""
 
+import dataclasses
+
 import numpy as np
 import oracles
 import pytest
+from conftest import open_backend
 from images import holes, patches
 from skimage.color import rgb2luv
 
@@ -76,6 +79,33 @@ def test_a_feature_past_the_limit_is_refused_unless_masked(backend):
     with pytest.raises(UserError, match=r"input\.nodata"):
         features_of(backend, image, raw(3))
     assert features_of(backend, image, raw(3), image[..., 2] == 0)[1, 1].tolist() == [MASKED, 0, 0]
+
+
+def test_an_opencl_device_without_fp64_does_rgb_and_refuses_the_rest_by_name(monkeypatch):
+    backend, image = open_backend("opencl"), patches(np.random.default_rng(0), (4, 4), 3)
+    monkeypatch.setattr(
+        backend.runtime, "capabilities", dataclasses.replace(backend.runtime.capabilities, doubles=False)
+    )
+    rgb = FeatureMap("luv", 3, 64 / 6.5, MAX_FEATURE)
+    assert np.array_equal(features_of(backend, image, rgb), oracles.luv_features(image, 6.5))
+    with pytest.raises(UserError, match="lacks fp64") as refusal:
+        features_of(backend, image, raw(3))
+    assert backend.device.name in str(refusal.value)
+
+
+def test_opencl_keeps_within_a_small_devices_limits(monkeypatch):
+    backend, rng = open_backend("opencl"), np.random.default_rng(0)
+    small = dataclasses.replace(backend.runtime.capabilities, shared_bytes=32 * 1024, group_threads=64)
+    monkeypatch.setattr(backend.runtime, "capabilities", small)
+    programs, launch = set(), backend.runtime.launch
+    monkeypatch.setattr(
+        backend.runtime, "launch", lambda program, *rest: programs.add(program) or launch(program, *rest)
+    )
+    image, valid = patches(rng, (50, 70), 3, np.int32, 0, 800), holes(rng, (50, 70))
+    check_filter(backend, image, valid, (5, 5))
+    assert np.array_equal(parts_of(backend, image, valid, 9)[0], oracles.regions(image.astype(int), valid, 32, 9))
+    assert {program.threads for program in programs} == {64}
+    assert 0 < max(program.shared_bytes for program in programs) < 32 * 1024
 
 
 FILTER_CASES = [

@@ -1,7 +1,6 @@
 """Start a scheduler, or join one. Whoever can reach a scheduler can run any code, so a port of ours needs TLS."""
 
 import logging
-import socket
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,6 +9,7 @@ from typing import Any
 
 import dask
 from distributed import Client, Scheduler, Security, SpecCluster, performance_report
+from distributed.utils import get_ip, get_ip_interface
 
 from pipeline.cluster.dask_executor import DaskExecutor
 from pipeline.cluster.launch import LOOPBACK, Launcher
@@ -91,9 +91,7 @@ def _start(compute: ComputeConfig, cluster: ClusterConfig, launcher: Launcher | 
 
 
 def _host(cluster: ClusterConfig) -> str:
-    from distributed.utils import get_ip_interface
-
     try:
-        return get_ip_interface(cluster.interface) if cluster.interface else socket.gethostbyname(socket.gethostname())
+        return get_ip_interface(cluster.interface) if cluster.interface else get_ip()
     except (OSError, ValueError) as error:
         raise SetupError(f"cluster.interface: {error}") from error

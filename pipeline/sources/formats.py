@@ -86,4 +86,4 @@ def geo_module(name: str, purpose: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise UserError(f"{purpose} needs the geo extra: pip install 'seamfree[geo]'") from error
+        raise UserError(f"{purpose} needs the geo extra, which is not installed") from error

@@ -114,10 +114,9 @@ class Runtime(ABC):
             self._write(buffer.memory, np.ascontiguousarray(array))
         return buffer
 
-    def download(self, buffer: Buffer, rows: int | None = None) -> np.ndarray:
-        """The buffer, or its first rows, once the work before it is done."""
-        shape = buffer.shape if rows is None else (rows, *buffer.shape[1:])
-        array = self.host_array(shape, buffer.dtype)
+    def download(self, buffer: Buffer) -> np.ndarray:
+        """Waits for the work before it."""
+        array = self.host_array(buffer.shape, buffer.dtype)
         if array.size:
             self._read(buffer.memory, array)
         return array
