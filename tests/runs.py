@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import tifffile
+import zarr
 
 import pipeline
 
@@ -56,3 +57,15 @@ def environment(**variables):
 def command(*arguments, cwd=None, **variables):
     line = [sys.executable, "-m", "pipeline", *map(str, arguments)]
     return subprocess.run(line, cwd=cwd, env=environment(**variables), capture_output=True, text=True, timeout=600)
+
+
+def contents(folder):
+    """A result's files, but the two with timings. Shards count by their pixels, since a GPU compresses them its way."""
+    found = {}
+    for path in folder.rglob("*"):
+        name = path.relative_to(folder)
+        if path.is_file() and name.name not in ("run.json", "report.html"):
+            found[name] = None if "c" in name.parts else path.read_bytes()
+        elif len(name.parts) == 2 and name.parts[0].endswith(".zarr"):
+            found[name] = zarr.open_array(path, mode="r")[:].tobytes()
+    return found

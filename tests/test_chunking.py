@@ -4,7 +4,7 @@ import numpy as np
 import oracles
 import pytest
 from images import holes, patches, spiral
-from runs import run_on, table_of
+from runs import contents, run_on, table_of
 
 import pipeline
 from pipeline.algorithms.chunk import Recipe
@@ -122,12 +122,9 @@ def test_the_files_of_a_result_do_not_depend_on_the_chunk_or_the_device(tmp_path
     image = patches(np.random.default_rng(5), (60, 70), 3, "f4", -1, 1)
     for name, compute in (("whole", {"chunk": 100}), ("cut", {"chunk": [16, 23], "device": device})):
         run_on(image, tmp_path / name, compute=compute, meanshift={"spatial_radius": 2}, output={"filtered": True})
-    whole, cut = (
-        {path.relative_to(folder): path.read_bytes() for path in folder.glob("*/**/*") if path.is_file()}
-        for folder in (tmp_path / "whole" / "out", tmp_path / "cut" / "out")
-    )
-    assert len(whole) == 9
-    assert whole == cut
+    whole = contents(tmp_path / "whole" / "out")
+    assert len(whole) == 11
+    assert contents(tmp_path / "cut" / "out") == whole
 
 
 def test_masked_chunks_and_islands(tmp_path, device):

@@ -10,6 +10,7 @@ import pytest
 from conftest import open_backend
 from images import patches
 from learning_workload import exercise
+from runs import run_on
 
 import pipeline
 
@@ -27,7 +28,7 @@ def compile_cuda(source, architecture):
     return cubin
 
 
-def test_every_kernel_compiles_for_cuda(monkeypatch):
+def test_every_kernel_compiles_for_cuda(monkeypatch, tmp_path):
     backend, programs = open_backend("opencl"), set()
     launch = backend.runtime.launch
     monkeypatch.setattr(
@@ -39,6 +40,7 @@ def test_every_kernel_compiles_for_cuda(monkeypatch):
     pipeline.segment(patches(rng, (8, 9, 10), 1, "u2")[..., 0], spatial_radius=2, device="opencl")
 
     exercise(backend)
+    run_on(patches(rng, (20, 20), 3), tmp_path, compute={"device": "opencl"})
 
     sources = [path.read_text() for path in files("cuda_kernels").iterdir() if path.name.endswith(".cu")]
     kernels = {name for source in sources for name in re.findall(r"^KERNEL (\w+)", source, re.MULTILINE)}

@@ -14,18 +14,12 @@ import pytest
 import yaml
 from conftest import open_backend
 from images import patches
-from runs import config_for, environment, save
+from runs import config_for, contents, environment, save
 
 import pipeline
 from pipeline.cli import main
 
 STATUS = {"SIGKILL": -signal.SIGKILL, "SIGTERM": 143, "SIGINT": 130, "ENOSPC": 1}
-
-
-def contents(folder):
-    """Every file but the two that hold timings."""
-    files = (path for path in folder.rglob("*") if path.is_file() and path.name not in ("run.json", "report.html"))
-    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
 def write_config(folder, image, **sections):

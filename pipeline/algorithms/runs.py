@@ -17,7 +17,8 @@ class Runs:
     values: np.ndarray  # each run's value, in raster order
 
     @cached_property
-    def _first_runs(self) -> np.ndarray:
+    def first_runs(self) -> np.ndarray:
+        """For each word, the number of its first run."""
         return _count_before(np.bitwise_count(self.starts).reshape(-1)).reshape(self.starts.shape)
 
     def lookup(self, table: np.ndarray) -> "Runs":
@@ -25,12 +26,21 @@ class Runs:
 
     def paint(self, box: Box, out: np.ndarray, at: Box) -> None:
         """Write the values of `box` into the part `at` of `out`."""
-        _paint(self.starts, self._first_runs, self.values, box.start, box.shape, out, at.start)
+        _paint(self.starts, self.first_runs, self.values, box.start, box.shape, out, at.start)
 
     def read(self, box: Box) -> np.ndarray:
         out = np.empty(box.shape, self.values.dtype)
         self.paint(box, out, Box.of(box.shape))
         return out
+
+
+@dataclass(frozen=True)
+class LabelledRuns:
+    """A chunk once its regions have their numbers."""
+
+    box: Box
+    runs: Runs  # of part numbers
+    labels: np.ndarray  # of each part, after the 0 of masked pixels
 
 
 @jit

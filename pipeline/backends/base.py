@@ -1,19 +1,20 @@
 """The interface between the algorithms and a device."""
 
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from pipeline.algorithms.context import Context
 from pipeline.algorithms.features import FeatureMap, Pixels
 from pipeline.algorithms.meanshift import MeanShift
-from pipeline.algorithms.runs import WORD, Runs
+from pipeline.algorithms.runs import WORD, LabelledRuns, Runs
 from pipeline.algorithms.sums import SumLayout
 from pipeline.algorithms.svm import Kernel, Machine
 from pipeline.backends.device import Device
-from pipeline.geometry import Box, Vec, ceil_div, vec
+from pipeline.geometry import Box, Grid, Vec, ceil_div, vec
 
 DeviceArray = Any  # whatever array type a back end keeps its data in
 
@@ -65,6 +66,27 @@ class Parts:
         crossings = tuple(np.zeros(Box.of(shape).layer(axis, 0).shape, bool) for axis in range(3))
         runs = Runs(starts, np.zeros(starts.size, np.uint32))
         return cls(runs, np.empty(0, np.int64), np.empty((0, layout.width), np.int64), crossings)
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """One level of a block of labels."""
+
+    step: Vec  # it holds every such label
+    grid: Grid  # its tiles, which may reach past the block
+
+
+Frames = dict[int, Any]  # the bytes of a Zstandard frame, by its tile's number; none for a tile of zeros
+
+
+@runtime_checkable
+class Packer(Protocol):
+    """A back end that compresses final labels faster than the host does."""
+
+    def pack(
+        self, pieces: Iterable[LabelledRuns], block: Box, levels: Sequence[Tiles], next_step: Vec | None
+    ) -> tuple[list[Frames], np.ndarray | None]:
+        """Each level's tiles of uint32 labels, and every `next_step`th label as it is."""
 
 
 class Backend(Protocol):

@@ -37,6 +37,11 @@ class Level:
     def shards(self) -> Grid:
         return Grid(self.shape, self.shard)
 
+    @property
+    def tiles(self) -> Grid:
+        """Those of one shard."""
+        return Grid(self.shard, self.tile)
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -96,7 +101,7 @@ class Layer:
         if number + 1 < len(self.levels):
             ratio = vec(a // b for a, b in zip(self.levels[number + 1].step, level.step, strict=True))
             below = np.empty((channels, *map(ceil_div, box.shape, ratio)), self.dtype)
-        tiles = Grid(level.shard, level.tile)
+        tiles = level.tiles
         encoded: list[dict[int, bytes]] = [{} for _ in range(channels)]
         for tile in tiles.overlapping(Box.of(box.shape)):
             place = tiles.box(tile) & Box.of(box.shape)
@@ -111,7 +116,7 @@ class Layer:
                 if plane.flat[0] or plane.any():  # a tile of the fill value needs no bytes
                     encoded[channel][tile] = self._encode(np.ascontiguousarray(plane))
         for channel, blobs in enumerate(encoded):
-            self._store(number, channel, position, tiles, blobs)
+            self.store(number, position, blobs, channel)
         return below
 
     def _encode(self, tile: np.ndarray) -> bytes:
@@ -119,8 +124,9 @@ class Layer:
             return imagecodecs.blosc_encode(tile, level=1, compressor="zstd", shuffle=0, numthreads=1)
         return imagecodecs.zstd_encode(tile, level=1)
 
-    def _store(self, number: int, channel: int, position: Vec, tiles: Grid, blobs: dict[int, bytes]) -> None:
-        folder = self.path / str(number)
+    def store(self, number: int, position: Vec, blobs: dict[int, bytes], channel: int = 0) -> None:
+        """Write a shard of a level from its compressed tiles."""
+        folder, tiles = self.path / str(number), self.levels[number].tiles
         if self.version == "0.4":
             for tile, blob in blobs.items():
                 place = (p * n + t for p, n, t in zip(position, tiles.counts, tiles.position(tile), strict=True))

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.algorithms.chunk import Recipe, segment_chunk
-from pipeline.algorithms.runs import Runs
+from pipeline.algorithms.runs import LabelledRuns, Runs
 from pipeline.backends import get_backend
 from pipeline.backends.base import Parts
 from pipeline.geometry import Box, ceil_div
@@ -112,23 +112,32 @@ def number(job: Job, band: int, table: bool) -> None:
     job.scratch.write("number", band, {"regions": regions})
 
 
+def read_runs(job: Job, block: Box) -> list[LabelledRuns]:
+    """The chunks that meet a block, with their final labels."""
+    chunks, bands, joined = job.plan.chunks, Bands.of(_recipe(job)), Joined(job.scratch.open("merge"))
+    open_band = cache(partial(job.scratch.open, "number"))
+    pieces = []
+    for index in chunks.overlapping(block):
+        stored = job.scratch.open("segment", index)
+        labels = np.concatenate([[0], labels_of(stored["firsts"], bands, joined, open_band)])
+        runs = Runs(stored["starts"], stored["values"])
+        pieces.append(LabelledRuns(chunks.box(index), runs, labels.astype(label_dtype(joined.regions_before[-1]))))
+    return pieces
+
+
 def read_labels(job: Job, block: Box) -> ReadBox:
     """A reader of final labels within a block."""
-    chunks, bands, joined = job.plan.chunks, Bands.of(_recipe(job)), Joined(job.scratch.open("merge"))
-    dtype = label_dtype(joined.regions_before[-1])
-    open_band = cache(partial(job.scratch.open, "number"))
-
-    @cache
-    def runs(index: int) -> Runs:
-        stored = job.scratch.open("segment", index)
-        labels = np.concatenate([[0], labels_of(stored["firsts"], bands, joined, open_band)]).astype(dtype)
-        return Runs(stored["starts"], stored["values"]).lookup(labels)
+    chunks, pieces = job.plan.chunks, read_runs(job, block)
+    runs = {
+        index: piece.runs.lookup(piece.labels) for index, piece in zip(chunks.overlapping(block), pieces, strict=True)
+    }
+    dtype = pieces[0].labels.dtype
 
     def read(box: Box) -> np.ndarray:
         out = np.empty(box.shape, dtype)
         for index in chunks.overlapping(box):
             chunk = chunks.box(index)
-            runs(index).paint((box & chunk).within(chunk), out, (box & chunk).within(box))
+            runs[index].paint((box & chunk).within(chunk), out, (box & chunk).within(box))
         return out[None]
 
     return read

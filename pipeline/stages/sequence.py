@@ -13,8 +13,8 @@ from pipeline.results.omezarr import Layer
 from pipeline.results.result import layer_path
 from pipeline.sources.image import ImageInfo
 from pipeline.stages.job import Run
-from pipeline.stages.layers import OpenReader, write_layer
-from pipeline.stages.regions import find_regions, label_dtype, read_filtered, read_labels
+from pipeline.stages.layers import OpenReader, OpenRuns, write_layer
+from pipeline.stages.regions import find_regions, label_dtype, read_filtered, read_labels, read_runs
 
 if TYPE_CHECKING:
     from pipeline.learning.model import Model
@@ -51,16 +51,23 @@ class _Sequence:
             self.over_pixels(model if model and model.training.over == "pixels" else None)
         return self.found
 
-    def write(self, name: str, dtype: str, open_reader: OpenReader, channels: int | None = None) -> None:
+    def write(
+        self,
+        name: str,
+        dtype: str,
+        open_reader: OpenReader,
+        channels: int | None = None,
+        open_runs: OpenRuns | None = None,
+    ) -> None:
         path = layer_path(self.current.job.folder, name)
         layer = Layer(path, self.plan.image, dtype, self.config.output.ome_zarr, channels)
-        write_layer(self.current, layer, open_reader, "write" if name == "regions" else name)
+        write_layer(self.current, layer, open_reader, "write" if name == "regions" else name, open_runs)
 
     def segment(self) -> None:
         self.found |= find_regions(self.current, keep_filtered=self.config.output.filtered)
         if not self.found["regions"]:
             log.warning("every pixel is masked, so there are no regions")
-        self.write("regions", label_dtype(self.found["regions"]), read_labels)
+        self.write("regions", label_dtype(self.found["regions"]), read_labels, open_runs=read_runs)
         if self.config.output.filtered:
             self.write("filtered", self.plan.image.dtype, read_filtered, self.plan.image.channels)
 

@@ -8,6 +8,7 @@ from pipeline.backends.gpu.features import compute_features
 from pipeline.backends.gpu.filter import filter_features
 from pipeline.backends.gpu.labels import label_core
 from pipeline.backends.gpu.links import link_field
+from pipeline.backends.gpu.pack import pack
 from pipeline.backends.gpu.runtime import Runtime
 
 
@@ -23,6 +24,7 @@ class GpuBackend:
         self.filter = partial(filter_features, runtime)
         self.link = partial(link_field, runtime)
         self.label = partial(label_core, runtime)
+        self.pack = partial(pack, runtime)
         self.nearest = partial(points.nearest, runtime)
         self.tally = partial(points.tally, runtime)
         self.describe = partial(describe, runtime)

@@ -1,0 +1,132 @@
+// Final labels from runs to Zstandard frames (RFC 8878), one for each tile, so that the host only writes them out.
+//
+// A general compressor searches for matches. In labels they are known: a pixel nearly always repeats the one above it,
+// the one before it, or one a little to the right above. The entropy tables are fixed; pipeline/backends/gpu/zstd.py
+// makes them. Constants: BLOCK (labels in a block), ROOM (its most bytes), ACCURACY, CODES, HEADER_BYTES.
+
+#define WORD 32
+#define REACH 8  // how far to the right, in the row above, a label is looked for
+
+// Write the box of `shape` at `start` in a chunk to `at` in `labels`. `table` gives each part's label.
+KERNEL paint_runs(GLOBAL const u32* RESTRICT starts, GLOBAL const int* RESTRICT first_runs, Vec words,
+                  GLOBAL const u32* RESTRICT values, GLOBAL const u32* RESTRICT table, Vec start, Vec shape,
+                  GLOBAL u32* RESTRICT labels, Vec whole, Vec at) {
+    if (ITEM >= volume(shape)) return;
+    const Vec place = unravel(ITEM, shape), from = plus(start, place);
+    const int word = ravel(vec(from.z, from.y, from.x / WORD), words);
+    const int run = first_runs[word] + POPCOUNT(starts[word] << (WORD - 1 - from.x % WORD)) - 1;
+    labels[ravel(plus(at, place), whole)] = table[values[run]];
+}
+
+// Take every `step`th label, and lay them out tile after tile from `first`. Past the labels' end a tile holds 0.
+KERNEL cut_tiles(GLOBAL const u32* RESTRICT labels, Vec whole, Vec step, Vec tile, Vec tiles, GLOBAL u32* RESTRICT out,
+                 int first) {
+    if (ITEM >= volume(tiles) * volume(tile)) return;
+    const Vec which = unravel(ITEM / volume(tile), tiles), inner = unravel(ITEM % volume(tile), tile);
+    const Vec at = vec((which.z * tile.z + inner.z) * step.z, (which.y * tile.y + inner.y) * step.y,
+                       (which.x * tile.x + inner.x) * step.x);
+    out[first + ITEM] = contains(whole, at) ? labels[ravel(at, whole)] : 0;
+}
+
+typedef struct {
+    int first, size, row, plane;  // of its tile: where it lies, its labels, and the strides of y and z
+    int start;                    // of the block in its tile
+} Block;
+
+FUNCTION int put(GLOBAL u8* out, int at, u64 value, int bytes) {
+    for (int byte = 0; byte < bytes; byte++) out[at + byte] = (u8)(value >> 8 * byte);
+    return at + bytes;
+}
+
+// How far back an equal label lies, or 0.
+FUNCTION int find_match(GLOBAL const u32* labels, int p, Block block) {
+    const u32 label = labels[p];
+    if (p >= block.row && labels[p - block.row] == label) return block.row;
+    if (p && labels[p - 1] == label) return 1;
+    if (p >= block.plane && labels[p - block.plane] == label) return block.plane;
+    for (int back = block.row - 1; p >= block.row && back >= max(block.row - REACH, 1); back--)
+        if (labels[p - back] == label) return back;
+    return 0;
+}
+
+// The decoder reads this stream from its end, so the last sequence comes first. The tables are for the lengths of
+// literals, the offsets, and the lengths of matches.
+FUNCTION int write_sequences(GLOBAL const u64* sequences, int count, GLOBAL const int* transitions,
+                             GLOBAL const int* lengths, GLOBAL u8* out, int at) {
+    u64 bits = 0;
+    int held = 0, state[3] = {0, 0, 0};
+#define PUSH(value, width) bits |= (u64)(value) << held, held += (width)
+#define FLUSH() for (; held >= 8; held -= 8, bits >>= 8) out[at++] = (u8)bits
+    for (int n = count - 1; n >= 0; n--) {
+        const int literals = lengths[sequences[n] & 0xffff], match = lengths[BLOCK + 1 + (sequences[n] >> 16 & 0xffff)];
+        const u32 offset = sequences[n] >> 32;
+        const int code[3] = {literals >> 24, 31 - LEADING_ZEROS(offset), match >> 24};
+#pragma unroll
+        for (int turn = 1; turn <= 3; turn++) {
+            const int kind = turn % 3, step = transitions[((kind * CODES + code[kind]) << ACCURACY) + state[kind]];
+            state[kind] = step >> 16;
+            if (n < count - 1) PUSH(step & 255, step >> 8 & 255);
+        }
+        PUSH(literals & 0xffff, literals >> 16 & 255);
+        FLUSH();
+        PUSH(match & 0xffff, match >> 16 & 255);
+        PUSH(offset - (1u << code[1]), code[1]);
+        FLUSH();
+    }
+    PUSH(state[2] | state[1] << ACCURACY | state[0] << 2 * ACCURACY | 1 << 3 * ACCURACY, 3 * ACCURACY + 8);
+    FLUSH();
+    return at;
+}
+
+// A thread for each block, in groups of one, since no two take the same branches. `sizes` gets the block's bytes,
+// negated if it brings no label but 0.
+KERNEL encode_blocks(GLOBAL const u32* RESTRICT tiles, GLOBAL const Block* RESTRICT blocks,
+                     GLOBAL const u8* RESTRICT header, GLOBAL const int* RESTRICT transitions,
+                     GLOBAL const int* RESTRICT lengths, GLOBAL u64* RESTRICT sequences, GLOBAL u8* RESTRICT out,
+                     GLOBAL int* RESTRICT sizes) {
+    const Block block = blocks[ITEM];
+    GLOBAL const u32* labels = tiles + block.first;
+    const int stop = min(block.start + BLOCK, block.size);
+    sequences += (i64)ITEM * BLOCK, out += (i64)ITEM * ROOM;
+    int head = 0;
+    if (block.start == 0)  // the magic number, then a 2 MB window and a size of 4 bytes
+        head = put(out, put(out, put(out, 0, 0xfd2fb528u, 4), 0x5880, 2), 4 * block.size, 4);
+
+    // The decoder's last three offsets have short names. Those from earlier blocks are unknown here.
+    int recent[3] = {0, 0, 0}, at = head + 6, count = 0, literals = 0;
+    u32 any = 0;
+    for (int p = block.start; p < stop;) {
+        const int back = find_match(labels, p, block), from = p++;
+        if (!back) {
+            at = put(out, at, labels[from], 4), any |= labels[from], literals++;
+            continue;
+        }
+        while (p < stop && labels[p] == labels[p - back]) p++;
+        int offset = 1;
+        if (back != recent[0] || !literals) {  // after no literals, the names move down by one
+            offset = back == recent[1] ? 2 - !literals : back == recent[2] ? 3 - !literals : 4 * back + 3;
+            if (back != recent[1]) recent[2] = recent[1];
+            recent[1] = recent[0], recent[0] = back;
+        }
+        sequences[count++] = (u64)offset << 32 | (p - from) << 16 | literals;
+        literals = 0;
+    }
+
+    put(out, head + 3, 0xc | (at - head - 6) << 4, 3);  // the literals are stored as they are
+    at = count < 128 ? put(out, at, count, 1) : put(out, at, ((count >> 8) + 128) | (count & 255) << 8, 2);
+    if (count) {
+        // A tile's first block has the tables if it has a match, which a repeat among its first labels assures.
+        const bool repeat = block.start && (labels[0] == labels[1] || labels[1] == labels[2]);
+        out[at++] = repeat ? 0xfc : 0xa8;
+        for (int byte = 0; byte < HEADER_BYTES && !repeat; byte++) out[at++] = header[byte];
+        at = write_sequences(sequences, count, transitions, lengths, out, at);
+    }
+    put(out, head, (stop == block.size) | 2 << 1 | (at - head - 3) << 3, 3);
+    sizes[ITEM] = any ? at : -at;
+}
+
+// A group for each block. `ends` has one more entry than there are blocks.
+KERNEL join_blocks(GLOBAL const u8* RESTRICT encoded, GLOBAL const int* RESTRICT ends, GLOBAL u8* RESTRICT joined) {
+    for (int byte = THREAD; byte < ends[GROUP + 1] - ends[GROUP]; byte += THREADS)
+        joined[ends[GROUP] + byte] = encoded[(i64)GROUP * ROOM + byte];
+}
