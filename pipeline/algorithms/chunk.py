@@ -31,7 +31,7 @@ class Recipe:
     def first_halo(self) -> int:
         """The link halo to try first. One of min_size + 1 pixels is always enough."""
         size, axes = self.meanshift.min_size, self.meanshift.axes
-        return min(size + 1, round(16 + 3 * size**0.5) if axes == 2 else round(4 + 3 * size ** (1 / 3)))
+        return min(size + 1, round(16 + 3 * size**0.5) if axes == 2 else round(6.5 * size ** (1 / 3)))
 
     def boxes(self, core: Box, halo: int) -> tuple[Box, Box]:
         """The field and the window of a core."""

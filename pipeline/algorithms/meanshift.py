@@ -45,6 +45,11 @@ class MeanShift:
         return vec((ceil_div(3 * radius, SUBPIXELS) + 1 for radius in self.radii[-self.axes :]), fill=0)
 
     @property
+    def spans(self) -> Vec:
+        """The most pixels that a window covers along each axis."""
+        return vec(ceil_div(2 * radius - 1, SUBPIXELS) for radius in self.radii)
+
+    @property
     def ellipsoid(self) -> tuple[Vec, int]:
         """Weights and a bound: an offset d, in 1/16 pixel, is in the window if sum(weights * d**2) < bound."""
         common = math.lcm(*self.radii)

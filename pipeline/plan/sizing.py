@@ -12,6 +12,9 @@ from pipeline.limits import MIN_CHUNK
 from pipeline.sources.image import ImageInfo, per_axis
 
 _USABLE = 0.6  # of a memory: the rest is for pools, widened halos and the libraries
+# By whether it is a GPU and the axes, as powers of two: the pixels above which a chunk gains nothing, and the fewest
+# that are worth the halo when threads would otherwise idle.
+_SIZES = {(True, 2): (24, 22), (True, 3): (26, 23), (False, 2): (22, 18), (False, 3): (24, 20)}
 
 
 @dataclass(frozen=True)
@@ -58,17 +61,14 @@ def choose_chunk(setting: str | int | tuple[int, ...], costs: Costs, tile: Vec, 
     if not isinstance(setting, str):
         return vec(map(min, vec(map(int, per_axis("compute.chunk", setting, image.axes))), image.shape))
     on_gpu = device.memory is not None
-    # Above the first size nothing is gained. The second is the least that is worth the halo, to keep all threads busy.
-    largest, smallest = {(True, 2): (24, 22), (True, 3): (26, 23), (False, 2): (22, 18), (False, 3): (24, 20)}[
-        on_gpu, image.ndim
-    ]
+    largest, smallest = _SIZES[on_gpu, image.ndim]
     threads = hardware.threads * hardware.workers
 
     def too_large(chunk: Vec) -> bool:
         real = vec(map(min, chunk, image.shape))
         return (
             math.prod(real) > 2**largest
-            or (math.prod(real) > 2**smallest and len(Grid(image.shape, chunk)) < 8 * (threads - 1))
+            or (math.prod(real) > 2**smallest and len(Grid(image.shape, chunk)) < (2 if on_gpu else 8) * (threads - 1))
             or hardware.threads * costs.host_bytes(real, device) > _USABLE * hardware.memory
             or (device.memory is not None and device.turns * costs.device_bytes(real) > _USABLE * device.memory)
         )

@@ -1,5 +1,7 @@
 """The mean-shift filter on the CPU."""
 
+import itertools
+
 import numpy as np
 
 from pipeline.algorithms.features import MASKED
@@ -10,7 +12,7 @@ from pipeline.compiled import inline, jit
 from pipeline.geometry import Box
 
 _BATCH = 128  # pixels of a row whose centres move in step: their work overlaps in the CPU, and stays in its cache
-_PIXEL, _Z, _Y, _X, _CENTRE = range(5)  # the columns of a moving centre
+_Z, _Y, _X, _CENTRE = range(4)  # the columns of a centre: its offset from its pixel, then its features
 
 
 def filter_features(features: Features, box: Box, meanshift: MeanShift) -> np.ndarray:
@@ -25,9 +27,11 @@ def filter_features(features: Features, box: Box, meanshift: MeanShift) -> np.nd
     hole = -(2 ** (8 * image.itemsize - 1))
     image[0] = hole
     _pad(features.values, bias, border, image)
-    out = np.zeros((channels, *box.shape), np.int32)
+    out = np.empty((channels, *box.shape), np.int32)
     weights, bound = meanshift.ellipsoid
-    window = meanshift.radii, meanshift.half_lengths(2), weights, 4 * bound
+    # Where a window's strips start, from its corner. As a list they cost far less than three nested loops would.
+    starts = (range(0, span, step) for span, step in zip(meanshift.spans, (1, MAX_ROWS, LANES), strict=True))
+    window = meanshift.radii, np.array(list(itertools.product(*starts))), meanshift.half_lengths(2), weights, 4 * bound
     _filter(image, hole, bias, box.shift(border).start, *window, (0,) * channels, out)
     return out
 
@@ -64,74 +68,110 @@ def _filter(
     bias: int,
     start: tuple,
     radii: tuple,
+    strips: np.ndarray,
     half: np.ndarray,
     weights: tuple,
     drift: int,
     channels: tuple,
     out: np.ndarray,
 ) -> None:
+    """Each step is a loop of its own over a batch, in which no pass waits for the one before it."""
     _, _, height, width = image.shape
-    moving = np.empty((_BATCH, _CENTRE + len(channels)), np.int32)
-    sums = np.empty(len(channels), np.int64)
+    centres = np.empty((_BATCH, _CENTRE + len(channels)), np.int32)
+    sums = np.empty((_BATCH, 1 + _CENTRE + len(channels)), np.int64)
+    moving, again = np.empty(_BATCH, np.uint32), np.empty(_BATCH, np.uint8)
     for z in range(out.shape[1]):
         for left in range(0, out.shape[3], _BATCH):
             for y in range(out.shape[2]):
-                active = 0
-                for x in range(left, min(left + _BATCH, out.shape[3])):
-                    if image[0, start[0] + z, start[1] + y, start[2] + x] == hole:
-                        out[0, z, y, x] = MASKED
-                        continue
-                    moving[active, _PIXEL] = x
-                    moving[active, _Z] = moving[active, _Y] = moving[active, _X] = 0
+                pixels = image[:, start[0] + z, start[1] + y, start[2] + left :]
+                first = ((start[0] + z) * height + start[1] + y) * width + start[2] + left
+                size, count = min(_BATCH, out.shape[3] - left), 0
+                for x in range(size):
+                    centres[x, _Z] = centres[x, _Y] = centres[x, _X] = 0
                     for c in range(len(channels)):
-                        moving[active, _CENTRE + c] = image[c, start[0] + z, start[1] + y, start[2] + x]
-                        out[c, z, y, x] = moving[active, _CENTRE + c] + bias
-                    active += 1
-                row_at = ((start[0] + z) * height + start[1] + y) * width + start[2]
-
+                        centres[x, _CENTRE + c] = pixels[c, x]
+                    moving[count] = x
+                    count += pixels[0, x] != hole
                 for _ in range(MAX_ITERATIONS):
-                    kept = np.uint64(0)
-                    for i in range(np.uint64(active)):
-                        x, cz, cy, cx = moving[i, _PIXEL], moving[i, _Z], moving[i, _Y], moving[i, _X]
-                        centre = moving.ctypes.data + np.uintp(4) * (i * np.uintp(moving.shape[1]) + np.uintp(_CENTRE))
-                        count = sum_z = sum_y = sum_x = 0
-                        for c in range(len(channels)):
-                            sums[c] = 0
-                        y_stop, x_stop = (cy + radii[1] + 15) >> 4, (cx + radii[2] + 15) >> 4
-                        for wz in range(((cz - radii[0]) >> 4) + 1, (cz + radii[0] + 15) >> 4):
-                            half_at = abs(SUBPIXELS * wz - cz) * half.shape[1]
-                            wy = ((cy - radii[1]) >> 4) + 1
-                            while wy < y_stop:
-                                wx = ((cx - radii[2]) >> 4) + 1
-                                while wx < x_stop:
-                                    at = row_at + (wz * height + wy) * width + x + wx
-                                    rows, dx, dy = min(MAX_ROWS, y_stop - wy), SUBPIXELS * wx - cx, SUBPIXELS * wy - cy
-                                    strip = sum_strip(image, at, rows, dx, dy, half, half_at, centre, channels)
-                                    count += strip[COUNT]
-                                    sum_z += wz * strip[COUNT]
-                                    sum_y += wy * strip[COUNT] + strip[ROWS]
-                                    sum_x += wx * strip[COUNT] + strip[COLUMNS]
-                                    for c in range(len(channels)):
-                                        sums[c] += strip[FEATURES + c]
-                                    wx += LANES
-                                wy += MAX_ROWS
-                        if count == 0:
-                            continue
-                        inverse = 1.0 / count
-                        nz = _mean(SUBPIXELS * sum_z, count, inverse)
-                        ny = _mean(SUBPIXELS * sum_y, count, inverse)
-                        nx = _mean(SUBPIXELS * sum_x, count, inverse)
-                        if _drifted(nz, ny, nx, radii, weights, drift):
-                            continue
-                        change = (nz - cz) ** 2 + (ny - cy) ** 2 + (nx - cx) ** 2
-                        moving[kept, _PIXEL], moving[kept, _Z], moving[kept, _Y], moving[kept, _X] = x, nz, ny, nx
-                        for c in range(len(channels)):
-                            shift = _mean(sums[c], count, inverse)
-                            change += shift * shift
-                            feature = moving[i, _CENTRE + c] + shift
-                            moving[kept, _CENTRE + c] = feature
-                            out[c, z, y, np.uint64(x)] = feature + bias
-                        kept += np.uint64(change > CONVERGED)
-                    active = np.int64(kept).item()
-                    if active == 0:
+                    _sum_windows(image, first, radii, strips, half, channels, centres, moving, count, sums)
+                    _step(radii, weights, drift, channels, centres, moving, count, sums, again)
+                    kept = 0
+                    for i in range(count):
+                        moving[kept] = moving[i]
+                        kept += again[i]
+                    count = kept
+                    if count == 0:
                         break
+                for x in range(size):
+                    for c in range(len(channels)):
+                        masked = MASKED if c == 0 else 0
+                        out[c, z, y, left + x] = centres[x, _CENTRE + c] + bias if pixels[0, x] != hole else masked
+
+
+@inline
+def _sum_windows(
+    image: np.ndarray,
+    first: int,
+    radii: tuple,
+    strips: np.ndarray,
+    half: np.ndarray,
+    channels: tuple,
+    centres: np.ndarray,
+    moving: np.ndarray,
+    count: int,
+    sums: np.ndarray,
+) -> None:
+    """A row of `sums` has the columns of a centre, and then the number of pixels."""
+    _, _, height, width = image.shape
+    for i in range(count):
+        x = moving[i]
+        cz, cy, cx = centres[x, _Z], centres[x, _Y], centres[x, _X]
+        centre = centres.ctypes.data + np.uintp(4 * (x * (_CENTRE + len(channels)) + _CENTRE))
+        for column in range(1 + _CENTRE + len(channels)):
+            sums[i, column] = 0
+        z_stop, y_stop = (cz + radii[0] + 15) >> 4, (cy + radii[1] + 15) >> 4
+        for s in range(len(strips)):
+            wz = ((cz - radii[0]) >> 4) + 1 + strips[s, 0]
+            wy = ((cy - radii[1]) >> 4) + 1 + strips[s, 1]
+            wx = ((cx - radii[2]) >> 4) + 1 + strips[s, 2]
+            if wz >= z_stop:
+                break
+            at, rows = first + (wz * height + wy) * width + x + wx, min(MAX_ROWS, y_stop - wy)
+            dx, dy, half_at = SUBPIXELS * wx - cx, SUBPIXELS * wy - cy, abs(SUBPIXELS * wz - cz) * half.shape[1]
+            strip = sum_strip(image, at, rows, dx, dy, half, half_at, centre, channels)
+            sums[i, _Z] += wz * strip[COUNT]
+            sums[i, _Y] += wy * strip[COUNT] + strip[ROWS]
+            sums[i, _X] += wx * strip[COUNT] + strip[COLUMNS]
+            for c in range(len(channels)):
+                sums[i, _CENTRE + c] += strip[FEATURES + c]
+            sums[i, _CENTRE + len(channels)] += strip[COUNT]
+
+
+@inline
+def _step(
+    radii: tuple,
+    weights: tuple,
+    drift: int,
+    channels: tuple,
+    centres: np.ndarray,
+    moving: np.ndarray,
+    count: int,
+    sums: np.ndarray,
+    again: np.ndarray,
+) -> None:
+    """Move each centre to the mean of its window, and say whether it goes on."""
+    for i in range(count):
+        x, pixels = moving[i], sums[i, _CENTRE + len(channels)]
+        inverse = 1.0 / max(pixels, 1)
+        nz = _mean(SUBPIXELS * sums[i, _Z], pixels, inverse)
+        ny = _mean(SUBPIXELS * sums[i, _Y], pixels, inverse)
+        nx = _mean(SUBPIXELS * sums[i, _X], pixels, inverse)
+        change = 0
+        if pixels and not _drifted(nz, ny, nx, radii, weights, drift):
+            change = (nz - centres[x, _Z]) ** 2 + (ny - centres[x, _Y]) ** 2 + (nx - centres[x, _X]) ** 2
+            centres[x, _Z], centres[x, _Y], centres[x, _X] = nz, ny, nx
+            for c in range(len(channels)):
+                shift = _mean(sums[i, _CENTRE + c], pixels, inverse)
+                change += shift * shift
+                centres[x, _CENTRE + c] += shift
+        again[i] = change > CONVERGED

@@ -59,8 +59,9 @@ def choose_tiling(meanshift: MeanShift, channels: int, shared_bytes: int, group_
     if channels > _MAX_CHANNELS or max(radii) > _MAX_RADIUS or fullest_window(meanshift) > _MAX_SUMMED:
         return None
     # Lanes go round the lines of a window, so the axes across the lines are padded to a power of two.
-    spans = [ceil_div(2 * radius - 1, SUBPIXELS) for radius in radii]
-    window = vec(span if axis <= 3 - axes else 1 << (span - 1).bit_length() for axis, span in enumerate(spans))
+    window = vec(
+        span if axis <= 3 - axes else 1 << (span - 1).bit_length() for axis, span in enumerate(meanshift.spans)
+    )
     halo = vec(-(-3 * radius // SUBPIXELS) - 1 for radius in radii)
     margin = vec(
         h + r // SUBPIXELS + w if a >= 3 - axes else 0
