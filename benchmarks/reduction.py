@@ -16,7 +16,7 @@ from benchmarks.common import Row
 from pipeline.cluster.executor import ThreadExecutor
 from pipeline.config.input import Selection
 from pipeline.config.schema import MeanShiftConfig
-from pipeline.merge.bands import Bands
+from pipeline.merge.bands import Stripes
 from pipeline.plan import Plan, Scaling, make_recipe
 from pipeline.results.result import TABLE
 from pipeline.results.scratch import Scratch
@@ -47,7 +47,7 @@ def _write_faces(job: Job, index: int) -> None:
     faces = {name: (top + y) * width + left + x for name, (y, x) in places.items()}
     firsts = np.unique(list(faces.values()))
     sums = np.ones((len(firsts), job.plan.recipe.layout.width), np.int64)
-    packed = faces | {"by_band": Bands.of(job.plan.recipe).count(firsts)}
+    packed = faces | {"by_stripe": Stripes.of(job.plan.recipe).count(firsts)}
     job.scratch.write("segment", index, {"firsts": firsts, "sums": sums, **packed}, packed)
 
 

@@ -1,4 +1,4 @@
-"""Where tasks run. Only this package knows of Dask.
+"""Where tasks run. Only this package starts or calls a Dask cluster.
 
 Every kind of cluster but `external` is one scheduler in the command's process, and a *node*, `pipeline.cluster.node`,
 on each machine. The kinds differ only in what starts the nodes. A small local run needs none: its worker is a set of

@@ -3,23 +3,25 @@
 import numpy as np
 
 from pipeline.compiled import jit, union
-from pipeline.merge.bands import Bands
+from pipeline.merge.bands import Stripes
 
 
-def join(pairs: np.ndarray, parts_by_band: np.ndarray, bands: Bands) -> dict[str, np.ndarray]:
-    """The guests and their regions, sorted by guest and again by region, and the count of regions before each band."""
+def join(pairs: np.ndarray, parts_by_stripe: np.ndarray, stripes: Stripes) -> dict[str, np.ndarray]:
+    """The guests and their regions, sorted by guest and again by region, and the bands with the regions before each."""
     order = np.argsort(pairs.reshape(-1), kind="stable")  # the pairs come as sorted stretches, which this sort merges
     names, roots = _roots(pairs.reshape(-1), order)
     del order
     is_guest = roots != np.arange(len(roots))
     guests, homes = names[is_guest], names[roots[is_guest]]
     by_home = np.argsort(homes, kind="stable")
+    edges, regions_before = stripes.bands(parts_by_stripe - stripes.count(guests))
     return {
         "guests": guests,
         "homes": homes,
         "guests_by_home": guests[by_home],
         "sorted_homes": homes[by_home],
-        "regions_before": np.concatenate([[0], np.cumsum(parts_by_band - bands.count(guests))]),
+        "regions_before": regions_before,
+        "edges": edges,
     }
 
 

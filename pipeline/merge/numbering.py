@@ -8,7 +8,7 @@ import numpy as np
 from pipeline.algorithms.sums import SumLayout
 from pipeline.compiled import jit
 from pipeline.geometry import Grid
-from pipeline.merge.bands import Bands
+from pipeline.merge.bands import box_round
 
 
 class Stored(Protocol):
@@ -21,13 +21,12 @@ class Joined:
     def __init__(self, stored: Stored) -> None:
         self._guests, self._homes = stored.map("guests"), stored.map("homes")
         self._guests_by_home, self._sorted_homes = stored.map("guests_by_home"), stored.map("sorted_homes")
-        self.regions_before = stored.map("regions_before")
+        self.edges, self.regions_before = stored.map("edges"), stored.map("regions_before")
 
     def regions_of(self, parts: np.ndarray) -> np.ndarray:
-        """`parts` is sorted."""
         if not len(parts):
             return parts
-        near = slice(*np.searchsorted(self._guests, [parts[0], parts[-1] + 1]))
+        near = slice(*np.searchsorted(self._guests, [parts.min(), parts.max() + 1]))
         guests, homes = self._guests[near], self._homes[near]
         if not len(guests):
             return parts
@@ -41,17 +40,18 @@ class Joined:
 
 
 def sum_band(
-    band: int, bands: Bands, chunks: Grid, layout: SumLayout, joined: Joined, open_chunk: Callable[[int], Stored]
+    band: int, chunks: Grid, layout: SumLayout, joined: Joined, open_chunk: Callable[[int], Stored]
 ) -> tuple[np.ndarray, np.ndarray]:
     """A band's regions in order, and their sums as (layout.width, regions)."""
-    start, stop = bands.span(band)
-    homes, rows = [], []
-    for chunk in chunks.overlapping(bands.box(band)):
+    start, stop = joined.edges[band : band + 2].tolist()
+    parts, rows = [], []
+    for chunk in chunks.overlapping(box_round(start, stop, chunks.shape)):
         stored = open_chunk(chunk)
         firsts = stored.map("firsts")
-        inside = slice(*np.searchsorted(firsts, [start, stop]))
-        homes.append(np.array(joined.regions_of(firsts[inside])))
-        rows.append(np.array(stored.map("sums")[inside]))
+        inside = slice(*firsts.searchsorted((start, stop)).tolist())
+        parts.append(firsts[inside].copy())
+        rows.append(stored.map("sums")[inside].copy())
+    homes = [joined.regions_of(np.concatenate(parts))]
 
     guests, guest_homes = joined.guests_of(start, stop)
     guests, guest_homes = guests[guests >= stop], guest_homes[guests >= stop]
@@ -69,11 +69,11 @@ def sum_band(
     return regions, sums
 
 
-def labels_of(parts: np.ndarray, bands: Bands, joined: Joined, open_band: Callable[[int], Stored]) -> np.ndarray:
+def labels_of(parts: np.ndarray, joined: Joined, open_band: Callable[[int], Stored]) -> np.ndarray:
     """The label of each of a chunk's parts: its region's rank in a band, after all regions of earlier bands."""
     regions = joined.regions_of(parts)
     labels = np.empty(len(parts), np.int64)
-    for band, members in _groups(regions // bands.pixels):
+    for band, members in _groups(np.searchsorted(joined.edges, regions, "right") - 1):
         labels[members] = (
             joined.regions_before[band] + 1 + np.searchsorted(open_band(band).map("regions"), regions[members])
         )

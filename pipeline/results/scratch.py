@@ -1,9 +1,11 @@
 """Scratch: where each task leaves its result, as one file of named arrays. A file that exists is a finished task."""
 
 import json
+import mmap
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +60,13 @@ class ArrayFile:
         dtype, shape, offset, size, _ = self._entries[name]
         if not size:
             return np.empty(shape, dtype)
-        return np.asarray(np.memmap(self.path, dtype, "r", self._start + offset, tuple(shape)))
+        return np.ndarray(shape, dtype, self._mapping, self._start + offset)
+
+    @cached_property
+    def _mapping(self) -> mmap.mmap:
+        """Numbering maps a hundred thousand files, and `np.memmap` costs several times as much."""
+        with self.path.open("rb", buffering=0) as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 @dataclass(frozen=True)
@@ -66,7 +74,7 @@ class Scratch:
     root: Path
 
     def path(self, stage: str, index: int) -> Path:
-        return self.root / stage / str(index // _PER_FOLDER) / str(index)
+        return self.root / f"{stage}/{index // _PER_FOLDER}/{index}"
 
     def write(self, stage: str, index: int, arrays: Mapping[str, np.ndarray], packed: Collection[str] = ()) -> None:
         ArrayFile.write(self.path(stage, index), arrays, packed)

@@ -17,7 +17,7 @@ from pipeline.algorithms.runs import LabelledRuns, Runs
 from pipeline.backends import get_backend
 from pipeline.backends.base import Parts
 from pipeline.geometry import Box, ceil_div
-from pipeline.merge.bands import Bands
+from pipeline.merge.bands import Stripes
 from pipeline.merge.join import join
 from pipeline.merge.numbering import Joined, labels_of, sum_band
 from pipeline.merge.seams import faces, linked_pairs
@@ -44,8 +44,9 @@ def reduce(run: Run, table: bool = True) -> int:
     """Steps 2 to 4. Returns the number of regions."""
     run.complete("stitch", stitch, ceil_div(len(run.job.plan.chunks), _BATCH))
     run.complete("merge", merge, 1)
-    run.complete("number", partial(number, table=table), len(Bands.of(_recipe(run.job))))
-    return int(run.job.scratch.open("merge")["regions_before"][-1])
+    regions_before = run.job.scratch.open("merge")["regions_before"]
+    run.complete("number", partial(number, table=table), len(regions_before) - 1)
+    return int(regions_before[-1])
 
 
 def label_dtype(regions: int) -> str:
@@ -68,7 +69,9 @@ def store_parts(job: Job, index: int, parts: Parts, filtered: np.ndarray | None 
     recipe = _recipe(job)
     packed = {"starts": parts.runs.starts, "values": parts.runs.values}
     packed |= faces(parts, job.plan.chunks.box(index).shape, range(3 - recipe.meanshift.axes, 3))
-    packed |= {"by_band": Bands.of(recipe).count(parts.firsts)} | ({} if filtered is None else {"filtered": filtered})
+    packed |= {"by_stripe": Stripes.of(recipe).count(parts.firsts)} | (
+        {} if filtered is None else {"filtered": filtered}
+    )
     job.scratch.write("segment", index, {"firsts": parts.firsts, "sums": parts.sums, **packed}, packed)
 
 
@@ -82,26 +85,26 @@ def stitch(job: Job, batch: int) -> None:
         for axis in range(3 - recipe.meanshift.axes, 3)
         if chunks.position(index)[axis] + 1 < chunks.counts[axis]
     ]
-    by_band = np.sum([open_chunk(index)["by_band"] for index in indices], axis=0)
-    arrays = {"pairs": np.concatenate([np.empty((0, 2), np.int64), *pairs]), "by_band": by_band}
-    job.scratch.write("stitch", batch, arrays, ["by_band"])
+    by_stripe = np.sum([open_chunk(index)["by_stripe"] for index in indices], axis=0)
+    arrays = {"pairs": np.concatenate([np.empty((0, 2), np.int64), *pairs]), "by_stripe": by_stripe}
+    job.scratch.write("stitch", batch, arrays, ["by_stripe"])
 
 
 def merge(job: Job, _: int) -> None:
-    bands = Bands.of(_recipe(job))
-    pairs, by_band = [], np.zeros(len(bands), np.int64)
+    stripes = Stripes.of(_recipe(job))
+    pairs, by_stripe = [], np.zeros(len(stripes), np.int64)
     for batch in range(ceil_div(len(job.plan.chunks), _BATCH)):
         stored = job.scratch.open("stitch", batch)
         pairs.append(stored["pairs"])
-        by_band += stored["by_band"]
-    job.scratch.write("merge", 0, join(np.concatenate(pairs), by_band, bands))
+        by_stripe += stored["by_stripe"]
+    job.scratch.write("merge", 0, join(np.concatenate(pairs), by_stripe, stripes))
 
 
 def number(job: Job, band: int, table: bool) -> None:
     recipe, joined = _recipe(job), Joined(job.scratch.open("merge"))
     open_chunk = partial(job.scratch.open, "segment")
-    regions, sums = sum_band(band, Bands.of(recipe), job.plan.chunks, recipe.layout, joined, open_chunk)
-    if table and (len(regions) or band == 0):
+    regions, sums = sum_band(band, job.plan.chunks, recipe.layout, joined, open_chunk)
+    if table:
         from pipeline.results.table import write_part
 
         before, total = joined.regions_before[[band, -1]]
@@ -114,12 +117,12 @@ def number(job: Job, band: int, table: bool) -> None:
 
 def read_runs(job: Job, block: Box) -> list[LabelledRuns]:
     """The chunks that meet a block, with their final labels."""
-    chunks, bands, joined = job.plan.chunks, Bands.of(_recipe(job)), Joined(job.scratch.open("merge"))
-    open_band = cache(partial(job.scratch.open, "number"))
+    chunks, joined = job.plan.chunks, Joined(job.scratch.open("merge"))
+    open_band = partial(job.scratch.open, "number")
     pieces = []
     for index in chunks.overlapping(block):
         stored = job.scratch.open("segment", index)
-        labels = np.concatenate([[0], labels_of(stored["firsts"], bands, joined, open_band)])
+        labels = np.concatenate([[0], labels_of(stored["firsts"], joined, open_band)])
         runs = Runs(stored["starts"], stored["values"])
         pieces.append(LabelledRuns(chunks.box(index), runs, labels.astype(label_dtype(joined.regions_before[-1]))))
     return pieces
