@@ -104,6 +104,25 @@ def test_a_changed_input_is_noticed(tmp_path, config):
         pipeline.run(config)
 
 
+def test_a_run_that_met_a_fault_starts_again_once_it_is_mended(tmp_path, config):
+    image = np.ones((40, 40, 1), np.float32)
+    image[39, 39] = -3e38
+    save(tmp_path / "image.tif", image)
+    arguments = ["run", config, "--set", "features.space=raw", "--set", "compute.chunk=16"]
+    assert main(arguments) == 2
+    assert main(arguments) == 2
+    assert main([*arguments, "--set", "input.nodata=-3e38"]) == 0
+    assert pipeline.Result(tmp_path / "out").summary["chunks"]["reused"] == 0
+    assert main(arguments) == 2  # now the result is whole, and is kept
+
+
+def test_overwrite_never_deletes_what_the_run_reads(tmp_path, capsys, config):
+    assert main(["run", config, "--set", "output.filtered=true"]) == 0
+    assert main(["run", config, "--overwrite", "--input", str(tmp_path / "out" / "filtered.ome.zarr")]) == 2
+    assert "would replace" in capsys.readouterr().err
+    assert pipeline.Result(tmp_path / "out").layers == ["regions", "filtered"]
+
+
 def test_a_folder_of_other_files_is_refused_even_with_overwrite(tmp_path, config):
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / "report.html").write_text("mine")

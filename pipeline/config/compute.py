@@ -24,8 +24,8 @@ ChunkLength = Annotated[Count, Field(ge=MIN_CHUNK)]
 class ComputeConfig(Section):
     device: DeviceChoice = "auto"
     chunk: Auto | ChunkLength | tuple[ChunkLength, ...] = "auto"
-    workers: Auto | Count = "auto"
-    threads: Auto | Count = "auto"
+    workers: Auto | Annotated[Count, Field(le=1024)] = "auto"
+    threads: Auto | Annotated[Count, Field(le=1024)] = "auto"
     scratch: OutputPath | None = None
 
 

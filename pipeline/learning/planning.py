@@ -1,14 +1,12 @@
 """What a run takes over from a model or from earlier regions, and the faults that show before any chunk runs."""
 
 import logging
-from pathlib import Path
 
 from pipeline.config import Config
 from pipeline.config.schema import MeanShiftConfig
 from pipeline.errors import UserError
 from pipeline.learning.model import Model
 from pipeline.plan import Scaling, choose_scaling
-from pipeline.results.result import LAYERS, MODEL, layer_path
 from pipeline.sources.image import Image
 
 log = logging.getLogger(__name__)
@@ -16,7 +14,6 @@ log = logging.getLogger(__name__)
 
 def settle(config: Config, image: Image) -> tuple[Scaling, MeanShiftConfig | None]:
     """The run's scaling and mean-shift settings. A model and earlier regions bring theirs, and all must agree."""
-    _check_inputs_survive(config)
     scalings: dict[str, Scaling] = {}
     settings = {} if config.meanshift is None else {"the config": config.meanshift}
     if config.regions_from:
@@ -76,11 +73,3 @@ def check_agreement(scalings: dict[str, Scaling], settings: dict[str, MeanShiftC
         for (first, expected), (name, value) in zip(values.items(), list(values.items())[1:], strict=False):
             if value != expected:
                 raise UserError(f"{key} is {expected} in {first}, but {value} in {name}: they must be the same")
-
-
-def _check_inputs_survive(config: Config) -> None:
-    output = Path(config.output.path).resolve()
-    replaced = {output, output / MODEL, *(layer_path(output, name) for name in LAYERS)}
-    for key, path in config.inputs.items():
-        if Path(path).resolve() in replaced:
-            raise UserError(f"this run would replace its own {key} {path}: choose another output.path")

@@ -13,6 +13,7 @@ import filelock
 
 from pipeline import __version__
 from pipeline.config import Config
+from pipeline.config.input import TISSUE
 from pipeline.errors import SetupError, UserError
 from pipeline.files import PARTIAL, write_json
 from pipeline.results.result import FORMAT, LAYERS, MODEL, SUMMARY, TABLE, layer_path
@@ -29,8 +30,11 @@ class ResultFolder:
         """`fingerprints` are those of the files that the run reads, by the key that names them."""
         self.path = Path(config.output.path)
         self._identity: dict[str, Any] = {"config": config.resolved(), "fingerprints": fingerprints}
+        mask = {"mask": config.mask} if isinstance(config.mask, str) and config.mask != TISSUE else {}
+        self._reads = {"input.path": str(config.input.path), **mask, **config.inputs}
         self._state = self.path / _STATE
         self._record = self._state / "started.json"
+        self._started = False  # whether the record is this run's
         self.stored_plan: Any = None  # of the interrupted run that this one resumes
         if config.compute.scratch is None:
             self.scratch = Scratch(self._state / "scratch")
@@ -59,7 +63,12 @@ class ResultFolder:
         try:
             if not overwrite:
                 self._compare_with_earlier_run()
-            yield
+            try:
+                yield
+            except UserError as error:
+                if self._started and not isinstance(error, SetupError):
+                    write_json(self._record, _read(self._record) | {"refused": True})
+                raise
         finally:
             if not self._record.exists():
                 shutil.rmtree(self._state, ignore_errors=True)
@@ -70,9 +79,14 @@ class ResultFolder:
 
     def begin(self, plan: Any) -> None:
         """Record a new run. An earlier result goes only now, when the new one is known to be able to start."""
+        outputs = [*(layer_path(self.path, name) for name in LAYERS), *(self.path / name for name in _OTHER_OUTPUTS)]
+        for key, read in self._reads.items():
+            path = Path(read).resolve()
+            if path == self.path.resolve() or any(path.is_relative_to(output.resolve()) for output in outputs):
+                raise UserError(f"this run would replace its own {key} {read}: choose another output.path")
         (self.path / SUMMARY).unlink(missing_ok=True)
         self._remove_scratch()
-        for path in (*(layer_path(self.path, name) for name in LAYERS), *(self.path / name for name in _OTHER_OUTPUTS)):
+        for path in outputs:
             _remove(path)
         _remove(self.scratch.root)
         try:
@@ -82,6 +96,7 @@ class ResultFolder:
         write_json(
             self._record, {**self._identity, "version": __version__, "scratch": str(self.scratch.root), "plan": plan}
         )
+        self._started = True
 
     def summary(self, entries: dict[str, Any]) -> dict[str, Any]:
         return {"format": FORMAT, "version": __version__, **self._identity, **entries}
@@ -106,8 +121,14 @@ class ResultFolder:
         # Keys that the earlier release lacked take their defaults.
         old = _flatten(Config.model_validate(earlier["config"]).resolved())
         new = _flatten(self._identity["config"])
-        for key in old | new:
-            if old.get(key) != new.get(key) and not key.startswith(_FREE_KEYS):
+        changed = [key for key in old | new if old.get(key) != new.get(key)]
+        files_changed = earlier["fingerprints"] != self._identity["fingerprints"]
+        if earlier.get("refused") and (
+            files_changed or any(key == "compute.chunk" or not key.startswith(_FREE_KEYS) for key in changed)
+        ):
+            return  # it ended in a fault that the user has now mended, so none of its work is of use
+        for key in changed:
+            if not key.startswith(_FREE_KEYS):
                 raise SetupError(
                     f"{self.path} holds a run whose {key} is {old.get(key)!r}, not {new.get(key)!r}: "
                     "pass --overwrite to replace it, or choose another output.path"
@@ -120,6 +141,7 @@ class ResultFolder:
             self._remove_scratch()
         elif earlier["version"] == __version__ and Path(earlier["scratch"]).is_dir():
             self.stored_plan, self.scratch = earlier["plan"], Scratch(Path(earlier["scratch"]))
+            self._started = True
 
     def _remove_scratch(self) -> None:
         recorded = _read(self._record).get("scratch")

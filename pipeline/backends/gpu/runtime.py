@@ -155,7 +155,7 @@ def turns_for(memory: int) -> int:
 
 
 def out_of_memory(device: Device) -> UserError:
-    return UserError(f"a chunk does not fit the memory of {device.name}: lower compute.chunk, and pass --overwrite")
+    return UserError(f"a chunk does not fit the memory of {device.name}: lower compute.chunk")
 
 
 def _bytes(shape: tuple[int, ...], dtype: np.dtype) -> int:
