@@ -61,7 +61,7 @@ def divided(monkeypatch):
     """Small images take the road of large ones: many batches, many parts of the table, and a task for each pass."""
     monkeypatch.setattr(stage, "_RESIDENT", 0)
     monkeypatch.setattr(stage, "_LEAST_BATCH", 3000)
-    monkeypatch.setattr(bands, "_MOST_SUMS", 10_000)
+    monkeypatch.setattr(bands, "_MOST_SUMS", 1000)
 
 
 @pytest.fixture

@@ -167,7 +167,7 @@ def test_geojson_with_no_crs_on_a_scene(tmp_path, scene, monkeypatch):
     with pytest.raises(UserError, match="names no CRS"):
         read_shapes(write(tmp_path / "c.geojson", [feature(on_the_map(scene, "EPSG:32632"))]), scene.info)
     monkeypatch.setitem(sys.modules, "rasterio.warp", None)
-    with pytest.raises(UserError, match=r"seamfree\[geo\]"):
+    with pytest.raises(UserError, match="needs the geo extra"):
         read_shapes(path, scene.info)
 
 
