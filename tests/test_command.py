@@ -9,6 +9,7 @@ import sys
 import numpy as np
 import pytest
 import yaml
+import zarr
 from images import patches
 from runs import ROOT, command, config_for, environment, save
 
@@ -56,6 +57,13 @@ def test_help_and_info_import_nothing_heavy(config):
     from benchmarks.startup import rows
 
     assert [row.result for row in rows(load_config(config).input.path)] == ["none"]
+
+
+def test_info_on_zarr_does_not_import_an_installed_cupy(tmp_path):
+    (tmp_path / "cupy.py").write_text("raise SystemExit('CuPy was imported')")
+    zarr.save_array(tmp_path / "a.zarr", np.ones((4, 5), np.uint8))
+    done = command("info", "a.zarr", "--json", cwd=tmp_path)
+    assert (done.stderr, json.loads(done.stdout)["shape"]) == ("", [4, 5])
 
 
 def test_cuda_without_a_gpu_is_an_error(tmp_path, config):

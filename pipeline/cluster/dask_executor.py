@@ -54,7 +54,7 @@ class DaskExecutor:
                         future.add_done_callback(finished.put)
                 if not running:
                     return
-                future = self._patiently(finished.get)
+                future = self._patiently(finished.get, 1)
                 result = self._result(future, stage)
                 yield running.pop(future), result
                 shown.append(future)
@@ -64,12 +64,12 @@ class DaskExecutor:
             for future in shown:
                 future.release()
 
-    def _patiently(self, wait: Callable[..., Any]) -> Any:
-        """Wait for as long as there are workers, or there may yet be."""
+    def _patiently(self, wait: Callable[..., Any], seconds: float) -> Any:
+        """Wait for as long as there are workers, or there may yet be, and look at them every so many seconds."""
         last_seen = time.monotonic()
         while True:
             with suppress(queue.Empty, TimeoutError):
-                return wait(timeout=1)
+                return wait(timeout=seconds)
             if self._count_workers():
                 last_seen = time.monotonic()
                 continue
@@ -84,7 +84,7 @@ class DaskExecutor:
 
     def _result(self, future: Future, stage: str) -> Any:
         try:
-            result = self._patiently(future.result)  # if its worker has just died, the task runs again
+            result = self._patiently(future.result, 10)  # if its worker has just died, the task runs again
         except KilledWorker as error:
             raise RunError(f"a {stage} task killed each worker that ran it: try a lower compute.chunk") from error
         if isinstance(result, _Refusal):

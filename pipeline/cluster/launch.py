@@ -17,11 +17,12 @@ from pipeline.errors import RunError, SetupError
 LOOPBACK = "127.0.0.1"
 NODE = "pipeline.cluster.node"
 # Each chunk reuses the memory of the one before, where malloc would hand it back and fault it in again. Threads of
-# libraries would compete with the workers' own.
+# libraries would compete with the workers' own, and make a fork unsafe.
 NODE_ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": str(2**30),
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TOP_PAD_": str(2**26),
+    "JE_ARROW_MALLOC_CONF": "background_thread:false",
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
 }

@@ -2,6 +2,9 @@
 
 import argparse
 import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -30,10 +33,23 @@ def input_from(options: argparse.Namespace) -> "InputConfig":
     return validate(InputConfig, keys | {"path": options.image})
 
 
+@contextmanager
+def _without_cupy() -> Iterator[None]:
+    """zarr-python imports CuPy wherever it is installed, which takes seconds."""
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault("cupy", None)  # makes its import fail
+    try:
+        yield
+    finally:
+        if modules["cupy"] is None:
+            del modules["cupy"]
+
+
 def main(options: argparse.Namespace) -> None:
     from pipeline.sources import open_image
 
-    image = open_image(input_from(options))
+    with _without_cupy():
+        image = open_image(input_from(options))
     info = image.info
     facts = {
         "axes": info.axes,
