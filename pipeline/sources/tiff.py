@@ -1,7 +1,5 @@
 """Open TIFF, BigTIFF, SVS, NDPI, OME-TIFF, ImageJ's TIFF and GeoTIFF through tifffile."""
 
-import logging
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +14,7 @@ from pipeline.errors import UserError
 from pipeline.sources.colours import from_ycbcr
 from pipeline.sources.geotiff import georeference
 from pipeline.sources.raster import Allocator, Raster, Reader, check_size
+from pipeline.sources.tiff_faults import logged_faults
 from pipeline.sources.tiff_metadata import channel_names, claimed_shapes, ome_pixels, pixel_sizes
 from pipeline.sources.tiff_reader import TiffReader
 
@@ -88,28 +87,16 @@ def _raster(path: Path, tiff: tifffile.TiffFile, series: int, level: int, *other
 
 @contextmanager
 def _faults_as_errors(path: Path) -> Iterator[None]:
-    """tifffile logs a broken chain of pages and goes on with the rest, which would pass a cut-off stack as whole."""
-    faults: list[str] = []
-    thread = threading.get_ident()
-
-    def keep(record: logging.LogRecord) -> bool:
-        if record.thread == thread and record.levelno >= logging.ERROR:
-            faults.append(record.getMessage().rpartition("> ")[2])
-        return record.thread != thread
-
-    logger = logging.getLogger("tifffile")
-    logger.addFilter(keep)
-    try:
-        yield
-    except UserError:
-        if not faults:
-            raise
-    except OSError as error:
-        raise UserError(f"cannot read {error.filename or path}: {error.strerror or error}") from error
-    except Exception as error:  # a damaged header can fail anywhere in the parser
-        raise UserError(f"{path} is damaged or cut off: {error}") from error
-    finally:
-        logger.removeFilter(keep)
+    with logged_faults() as faults:
+        try:
+            yield
+        except UserError:
+            if not faults:
+                raise
+        except OSError as error:
+            raise UserError(f"cannot read {error.filename or path}: {error.strerror or error}") from error
+        except Exception as error:  # a damaged header can fail anywhere in the parser
+            raise UserError(f"{path} is damaged or cut off: {error}") from error
     if faults:
         raise UserError(f"{path} is damaged or cut off: {faults[0]}")
 

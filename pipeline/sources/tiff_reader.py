@@ -13,6 +13,7 @@ import numpy as np
 from pipeline.errors import UserError
 from pipeline.geometry import Box, Grid, vec
 from pipeline.sources.raster import Allocator, overlaps
+from pipeline.sources.tiff_faults import logged_faults
 
 _JPEG = 7
 
@@ -74,16 +75,18 @@ class TiffReader:
             if page.plain:
                 out[:] = np.memmap(page.path, self._stored_dtype, "r", page.offsets[0], self._page_shape)[inner]
                 return []
-            with open(page.path, "rb", buffering=0) as file:
+            with open(page.path, "rb", buffering=0) as file, logged_faults() as faults:
                 planes = enumerate(range(inner[0].start, inner[0].stop))
                 return [
-                    (at, *gap) for at, plane in planes for gap in self._read_plane(file, page, plane, inner, out[at])
+                    (at, *gap)
+                    for at, plane in planes
+                    for gap in self._read_plane(file, page, plane, inner, out[at], faults)
                 ]
         except (OSError, IndexError, ValueError) as error:
             raise error if isinstance(error, UserError) else UserError(f"cannot read {page.path}: {error}") from error
 
     def _read_plane(
-        self, file: BinaryIO, page: _Page, plane: int, inner: tuple[slice, ...], out: np.ndarray
+        self, file: BinaryIO, page: _Page, plane: int, inner: tuple[slice, ...], out: np.ndarray, faults: list[str]
     ) -> Iterator[tuple[slice, ...]]:
         grid = self._pieces
         box = Box(vec(part.start for part in inner[1:4]), vec(part.stop for part in inner[1:4]))
@@ -100,6 +103,8 @@ class TiffReader:
                     if len(data) < page.counts[index] or (self._whole_jpegs and data.rfind(b"\xff\xd9") < 0):
                         raise ValueError("it is cut off")
                     piece, *_ = self._decode(data, index, jpegtables=page.tables, jpegheader=self._header)
+                    if faults:
+                        raise ValueError(faults[0])
                     out[to_z, to_y, to_x] = piece[from_z, from_y, from_x, inner[4]]
                 except (RuntimeError, ValueError) as error:
                     raise UserError(f"{page.path}: {self._kind} {index} cannot be decoded: {error}") from error
