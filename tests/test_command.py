@@ -3,8 +3,10 @@
 import json
 import os
 import pty
+import signal
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -64,6 +66,27 @@ def test_info_on_zarr_does_not_import_an_installed_cupy(tmp_path):
     zarr.save_array(tmp_path / "a.zarr", np.ones((4, 5), np.uint8))
     done = command("info", "a.zarr", "--json", cwd=tmp_path)
     assert (done.stderr, json.loads(done.stdout)["shape"]) == ("", [4, 5])
+
+
+@pytest.mark.parametrize("fate", ["swallowed", "replaced"])
+def test_a_signal_stops_the_command_whatever_a_library_does_with_it(monkeypatch, config, fate):
+    cleaned = []
+
+    def run(*_):
+        try:
+            try:
+                signal.raise_signal(signal.SIGTERM)
+            except BaseException:
+                if fate == "replaced":
+                    raise ImportError from None
+            time.sleep(60)
+        finally:
+            time.sleep(0.7)  # longer than the wait between two tries, which must leave a clean-up alone
+            cleaned.append(True)
+
+    monkeypatch.setattr("pipeline.runner.run", run)
+    assert main(["run", config]) == 143
+    assert cleaned
 
 
 def test_cuda_without_a_gpu_is_an_error(tmp_path, config):

@@ -102,6 +102,10 @@ def test_a_signal_cancels_the_jobs(tmp_path, slurm, number):
         [orders] = (tmp_path / "seamfree-logs").iterdir()
         assert orders.stat().st_mode & 0o777 == 0o600
         process.send_signal(number)
+        try:
+            process.wait(120)
+        finally:
+            process.kill()
     assert process.returncode == 128 + number
     assert no_jobs()
     assert not orders.exists()

@@ -13,21 +13,13 @@ from types import FrameType
 
 from pipeline import __version__
 from pipeline.cli import commands
+from pipeline.cli.signals import Signalled, signals_as_errors
 from pipeline.errors import RunError, UserError
-
-
-class _Signalled(BaseException):
-    """Unwinds the main thread, so that clusters and jobs are shut down on the way out."""
 
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return ("warning: " if record.levelno >= logging.WARNING else "") + super().format(record)
-
-
-def _on_signal(number: int, _: FrameType | None) -> None:
-    signal.signal(number, signal.SIG_DFL)  # a second one ends the process at once
-    raise _Signalled(number)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -44,11 +36,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     handler.setFormatter(_Formatter())
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
-    previous = {number: signal.signal(number, _on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
-    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
-        previous[signal.SIGHUP] = signal.signal(signal.SIGHUP, _on_signal)
     try:
-        return options.main(options) or 0
+        with signals_as_errors():
+            return options.main(options) or 0
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
@@ -58,14 +48,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (OSError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
-    except _Signalled as stop:
-        print(f"stopped by {signal.Signals(stop.args[0]).name}", file=sys.stderr)
-        return 128 + stop.args[0]
+    except Signalled as stop:
+        print(f"stopped by {stop.number.name}", file=sys.stderr)
+        return 128 + stop.number
     finally:
         logger.removeHandler(handler)
         logger.setLevel(logging.NOTSET)
-        for number, action in previous.items():
-            signal.signal(number, action)
 
 
 def entry() -> None:
