@@ -6,10 +6,8 @@ import importlib
 import logging
 import os
 import pkgutil
-import signal
 import sys
 from collections.abc import Sequence
-from types import FrameType
 
 from pipeline import __version__
 from pipeline.cli import commands
