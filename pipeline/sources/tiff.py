@@ -98,7 +98,8 @@ def _faults_as_errors(path: Path) -> Iterator[None]:
         except Exception as error:  # a damaged header can fail anywhere in the parser
             raise UserError(f"{path} is damaged or cut off: {error}") from error
     if faults:
-        raise UserError(f"{path} is damaged or cut off: {faults[0]}")
+        state = "missing a file of its set" if "FileNotFoundError" in faults[0] else "damaged or cut off"
+        raise UserError(f"{path} is {state}: {faults[0]}")
 
 
 def _companion(path: Path, tiff: tifffile.TiffFile) -> Path | None:
