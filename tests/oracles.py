@@ -44,7 +44,7 @@ def automatic_ranges(image):
     return ranges
 
 
-def mean_shift(features, valid, radii):
+def mean_shift(features, valid, radii, steps=100, drift=2):
     """`features` is integers, channel last. Masked pixels come back as they are."""
     radii = [max(1, math.floor(radius * 16 + 0.5)) for radius in radii]
     common = math.lcm(*radii)
@@ -53,7 +53,7 @@ def mean_shift(features, valid, radii):
     position, centre = np.zeros_like(starts), features[valid]
     offsets = np.array(list(itertools.product(*(range(-(r // 16), r // 16 + 2) for r in radii))))
     moving = np.arange(len(starts))
-    for _ in range(100):
+    for _ in range(steps):
         if not len(moving):
             break
         relative = (position[moving] // 16)[:, None] + offsets
@@ -68,7 +68,7 @@ def mean_shift(features, valid, radii):
             for values in (16 * relative, features[index])
         )
         change = ((new_position - position[moving]) ** 2).sum(axis=1) + ((new_centre - centre[moving]) ** 2).sum(axis=1)
-        moves = (count[:, 0] > 0) & (new_position**2 @ weights <= 4 * common**2)
+        moves = (count[:, 0] > 0) & (new_position**2 @ weights <= (drift * common) ** 2)
         position[moving[moves]], centre[moving[moves]] = new_position[moves], new_centre[moves]
         moving = moving[moves & (change > 2)]
     filtered = features.copy()

@@ -8,6 +8,7 @@ import pytest
 from conftest import open_backend
 from images import holes, patches
 from skimage.color import rgb2luv
+from skimage.filters import gaussian
 
 from pipeline.algorithms import luv
 from pipeline.algorithms.chunk import Recipe, segment_chunk
@@ -17,7 +18,7 @@ from pipeline.algorithms.sums import SumLayout
 from pipeline.backends.gpu.tiling import choose_tiling, fullest_window
 from pipeline.errors import UserError
 from pipeline.geometry import Box, vec
-from pipeline.limits import MAX_FEATURE
+from pipeline.limits import MAX_FEATURE, MAX_RADIUS
 
 
 def window(image, valid=None):
@@ -165,6 +166,34 @@ def test_filter_sums_many_large_differences_without_wrapping(backend):
     for count in range(1, 41):
         image.reshape(-1, 40)[4 * count, :count] = 64
     check_filter(backend, image, np.ones((12, 14), bool), (2, 2))
+
+
+def check_limit(backend, image, radii, *near_limits):
+    """The filter equals the oracle on an image where each of the limits near the rule's would not."""
+    valid = np.ones(image.shape[:-1], bool)
+    expected = oracles.mean_shift(image, valid, radii)
+    for limit in near_limits:
+        assert not np.array_equal(oracles.mean_shift(image, valid, radii, **limit), expected)
+    assert np.array_equal(filtered_by(backend, image.astype(np.int32), valid, raw(1), radii), expected)
+
+
+def test_filter_stops_each_path_at_its_own_100th_step(backend):
+    # Each feature is a little more frequent than the one below it, so centres creep upwards.
+    image = (400 * np.log1p(np.linspace(0, 4, 14 * 14))).astype(int).reshape(14, 14, 1)
+    check_limit(backend, image, (14, 14), {"steps": 99}, {"steps": 101})
+
+
+@pytest.mark.parametrize(("shape", "radii"), [((40, 70), (3, 4)), ((10, 18, 18), (1.5, 2, 2.5))])
+def test_filter_stops_each_path_at_its_own_drift(backend, shape, radii):
+    hills = gaussian(np.random.default_rng(0).normal(size=shape), 2, mode="reflect")
+    check_limit(backend, (250 * hills / hills.std()).astype(int)[..., None], radii, {"drift": 1.95}, {"drift": 2.05})
+
+
+def test_filter_at_the_largest_radius(backend):
+    image = np.random.default_rng(0).integers(0, 90, (3, 140, 1)).astype(np.int32)
+    valid = np.ones((3, 140), bool)
+    valid[:, 1:50] = False  # the first column's centres jump nearly a radius
+    check_filter(backend, image, valid, (1.5, MAX_RADIUS))
 
 
 def test_filter_is_near_the_textbook_filter_on_tissue(backend, he_crop):

@@ -1,18 +1,23 @@
-"""The mean-shift filter on the CPU."""
+"""The mean-shift filter on the CPU.
 
-import itertools
+A step depends on its centre alone, and the paths of nearby pixels often meet. So the paths of a block of pixels are
+first built as one graph, which takes each step once. Then each pixel follows its own, as far as its limits allow.
+"""
+
+import math
 
 import numpy as np
 
 from pipeline.algorithms.features import MASKED
-from pipeline.algorithms.meanshift import CONVERGED, MAX_ITERATIONS, NARROW_SPAN, SUBPIXELS, MeanShift
+from pipeline.algorithms.meanshift import MAX_ITERATIONS, NARROW_SPAN, SUBPIXELS, MeanShift
 from pipeline.backends.base import Features
-from pipeline.backends.cpu.strip import COLUMNS, COUNT, FEATURES, LANES, MAX_ROWS, ROWS, sum_strip
+from pipeline.backends.cpu.step import FEATURES, LANES, MARK, X, Y, Z, centre_width, move, same, sum_window, window_of
 from pipeline.compiled import inline, jit
-from pipeline.geometry import Box
+from pipeline.geometry import Box, Vec, vec
 
-_BATCH = 128  # pixels of a row whose centres move in step: their work overlaps in the CPU, and stays in its cache
-_Z, _Y, _X, _CENTRE = range(4)  # the columns of a centre: its offset from its pixel, then its features
+_BLOCKS = {2: (1, 32, 64), 3: (8, 16, 16)}  # by axes; the graph of a larger one would outgrow the CPU's cache
+_HASH_BITS = 14
+_NEXT = MARK  # once a centre is in the graph, this column holds the row of the next centre, or 0 where the path ends
 
 
 def filter_features(features: Features, box: Box, meanshift: MeanShift) -> np.ndarray:
@@ -28,12 +33,18 @@ def filter_features(features: Features, box: Box, meanshift: MeanShift) -> np.nd
     image[0] = hole
     _pad(features.values, bias, border, image)
     out = np.empty((channels, *box.shape), np.int32)
-    weights, bound = meanshift.ellipsoid
-    # Where a window's strips start, from its corner. As a list they cost far less than three nested loops would.
-    starts = (range(0, span, step) for span, step in zip(meanshift.spans, (1, MAX_ROWS, LANES), strict=True))
-    window = meanshift.radii, np.array(list(itertools.product(*starts))), meanshift.half_lengths(2), weights, 4 * bound
-    _filter(image, hole, bias, box.shift(border).start, *window, (0,) * channels, out)
+    window, drift = window_of(meanshift, vec(padded)), _drift_of(meanshift)
+    block = _BLOCKS[meanshift.axes]
+    centres = np.zeros((8 * np.prod(block), centre_width(channels)), np.int32)
+    _filter(image, hole, bias, box.shift(border).start, block, window, drift, (0,) * channels, centres, out)
     return out
+
+
+def _drift_of(meanshift: MeanShift) -> tuple[Vec, int, Vec, Vec]:
+    """The offsets from its pixel that a centre may have: an ellipsoid, and the boxes within it and round it."""
+    (weights, bound), outer = meanshift.ellipsoid, vec(2 * radius for radius in meanshift.radii)
+    inner = vec((math.isqrt(reach**2 // meanshift.axes) for reach in outer[-meanshift.axes :]), fill=0)
+    return weights, 4 * bound, inner, outer
 
 
 @jit
@@ -48,130 +59,138 @@ def _pad(features: np.ndarray, bias: int, border: tuple, image: np.ndarray) -> N
                         row[x] = features[c, z, y, x] - bias
 
 
-@inline
-def _mean(total: int, count: int, inverse: float) -> int:
-    """total / count, rounded half up. The extra quarter keeps the product clear of integers, so the floor is exact."""
-    return int(np.floor((total + 0.5 * count + 0.25) * inverse))
-
-
-@inline
-def _drifted(z: int, y: int, x: int, radii: tuple, weights: tuple, bound: int) -> bool:
-    if abs(z) > 2 * radii[0] or abs(y) > 2 * radii[1] or abs(x) > 2 * radii[2]:
-        return True
-    return weights[2] * x * x > bound - weights[0] * z * z - weights[1] * y * y
-
-
 @jit
 def _filter(
     image: np.ndarray,
     hole: int,
     bias: int,
     start: tuple,
-    radii: tuple,
-    strips: np.ndarray,
-    half: np.ndarray,
-    weights: tuple,
-    drift: int,
+    block: tuple,
+    window: tuple,
+    drift: tuple,
     channels: tuple,
+    centres: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """Each step is a loop of its own over a batch, in which no pass waits for the one before it."""
-    _, _, height, width = image.shape
-    centres = np.empty((_BATCH, _CENTRE + len(channels)), np.int32)
-    sums = np.empty((_BATCH, 1 + _CENTRE + len(channels)), np.int64)
-    moving, again = np.empty(_BATCH, np.uint32), np.empty(_BATCH, np.uint8)
+    for z in range(0, out.shape[1], block[0]):
+        for y in range(0, out.shape[2], block[1]):
+            for x in range(0, out.shape[3], block[2]):
+                part = out[:, z : z + block[0], y : y + block[1], x : x + block[2]]
+                corner = (start[0] + z, start[1] + y, start[2] + x)
+                count = _begin(image[:, corner[0] :, corner[1] :, corner[2] :], hole, channels, centres, part)
+                origin = (corner[0] * image.shape[2] + corner[1]) * image.shape[3] + corner[2]
+                centres = _build(image, origin, window, channels, centres, count)
+                _follow(centres, count, bias, drift, channels, part)
+
+
+@jit
+def _begin(pixels: np.ndarray, hole: int, channels: tuple, centres: np.ndarray, out: np.ndarray) -> int:
+    """Start a path at each pixel that counts, and write the others out. Returns the number of paths."""
+    count = 0
     for z in range(out.shape[1]):
-        for left in range(0, out.shape[3], _BATCH):
-            for y in range(out.shape[2]):
-                pixels = image[:, start[0] + z, start[1] + y, start[2] + left :]
-                first = ((start[0] + z) * height + start[1] + y) * width + start[2] + left
-                size, count = min(_BATCH, out.shape[3] - left), 0
-                for x in range(size):
-                    centres[x, _Z] = centres[x, _Y] = centres[x, _X] = 0
+        for y in range(out.shape[2]):
+            for x in range(out.shape[3]):
+                if pixels[0, z, y, x] == hole:
                     for c in range(len(channels)):
-                        centres[x, _CENTRE + c] = pixels[c, x]
-                    moving[count] = x
-                    count += pixels[0, x] != hole
-                for _ in range(MAX_ITERATIONS):
-                    _sum_windows(image, first, radii, strips, half, channels, centres, moving, count, sums)
-                    _step(radii, weights, drift, channels, centres, moving, count, sums, again)
-                    kept = 0
-                    for i in range(count):
-                        moving[kept] = moving[i]
-                        kept += again[i]
-                    count = kept
-                    if count == 0:
-                        break
-                for x in range(size):
-                    for c in range(len(channels)):
-                        masked = MASKED if c == 0 else 0
-                        out[c, z, y, left + x] = centres[x, _CENTRE + c] + bias if pixels[0, x] != hole else masked
+                        out[c, z, y, x] = MASKED if c == 0 else 0
+                    continue
+                centres[count, Z], centres[count, Y], centres[count, X] = SUBPIXELS * z, SUBPIXELS * y, SUBPIXELS * x
+                for c in range(len(channels)):
+                    centres[count, FEATURES + c] = pixels[c, z, y, x]
+                count += 1
+    return count
+
+
+@jit
+def _build(
+    image: np.ndarray, origin: int, window: tuple, channels: tuple, centres: np.ndarray, count: int
+) -> np.ndarray:
+    """Add the paths from the first `count` centres, a step of all at a time. Returns the centres, which may grow."""
+    moving = np.empty(count, np.uint32)
+    for row in range(count):
+        moving[row], centres[row, _NEXT] = row, count + row
+    seen = np.zeros(2**_HASH_BITS, np.uint32)  # the last row with each hash; to forget one only costs a step
+    stop = count
+    for _ in range(MAX_ITERATIONS):
+        first, stop = stop, stop + count
+        if stop > len(centres):
+            centres = _doubled(centres)
+        for i in range(count):
+            sum_window(image, origin, window, centres, moving[i], first + i, channels)
+        for i in range(count):  # apart from the sums, its divisions overlap
+            move(centres, moving[i], first + i, channels)
+        count = _join(centres, first, stop, channels, seen, moving)
+        if count == 0:
+            break
+    return centres
 
 
 @inline
-def _sum_windows(
-    image: np.ndarray,
-    first: int,
-    radii: tuple,
-    strips: np.ndarray,
-    half: np.ndarray,
-    channels: tuple,
-    centres: np.ndarray,
-    moving: np.ndarray,
-    count: int,
-    sums: np.ndarray,
-) -> None:
-    """A row of `sums` has the columns of a centre, and then the number of pixels."""
-    _, _, height, width = image.shape
-    for i in range(count):
-        x = moving[i]
-        cz, cy, cx = centres[x, _Z], centres[x, _Y], centres[x, _X]
-        centre = centres.ctypes.data + np.uintp(4 * (x * (_CENTRE + len(channels)) + _CENTRE))
-        for column in range(1 + _CENTRE + len(channels)):
-            sums[i, column] = 0
-        z_stop, y_stop = (cz + radii[0] + 15) >> 4, (cy + radii[1] + 15) >> 4
-        for s in range(len(strips)):
-            wz = ((cz - radii[0]) >> 4) + 1 + strips[s, 0]
-            wy = ((cy - radii[1]) >> 4) + 1 + strips[s, 1]
-            wx = ((cx - radii[2]) >> 4) + 1 + strips[s, 2]
-            if wz >= z_stop:
-                break
-            at, rows = first + (wz * height + wy) * width + x + wx, min(MAX_ROWS, y_stop - wy)
-            dx, dy, half_at = SUBPIXELS * wx - cx, SUBPIXELS * wy - cy, abs(SUBPIXELS * wz - cz) * half.shape[1]
-            strip = sum_strip(image, at, rows, dx, dy, half, half_at, centre, channels)
-            sums[i, _Z] += wz * strip[COUNT]
-            sums[i, _Y] += wy * strip[COUNT] + strip[ROWS]
-            sums[i, _X] += wx * strip[COUNT] + strip[COLUMNS]
-            for c in range(len(channels)):
-                sums[i, _CENTRE + c] += strip[FEATURES + c]
-            sums[i, _CENTRE + len(channels)] += strip[COUNT]
+def _doubled(centres: np.ndarray) -> np.ndarray:
+    """`np.concatenate` would take seconds to compile."""
+    longer = np.empty((2 * len(centres), centres.shape[1]), np.int32)
+    for row in range(len(centres)):
+        for column in range(centres.shape[1]):
+            longer[row, column] = centres[row, column]
+    return longer
+
+
+@jit
+def _join(centres: np.ndarray, first: int, stop: int, channels: tuple, seen: np.ndarray, moving: np.ndarray) -> int:
+    """Link each new centre that moves on. Those that no path has met before go in `moving`. Returns their number.
+
+    It chooses by masks, since no branch here could be predicted.
+    """
+    count = 0
+    for row in range(np.uint64(first), np.uint64(stop)):
+        mark = np.uint32(centres[row, MARK])
+        key, moves = mark >> 32 - _HASH_BITS, mark & 1
+        other = seen[key]
+        known = centres[other, _NEXT] * same(centres, row, other, channels)
+        new = np.int64(moves & (known == 0))
+        centres[row, _NEXT] = known & -np.int64(moves) | (stop + count) & -new
+        seen[key] = other ^ (other ^ row) & np.uint64(-new)
+        moving[np.uint64(count)] = row
+        count += int(new)
+    return count
 
 
 @inline
-def _step(
-    radii: tuple,
-    weights: tuple,
-    drift: int,
-    channels: tuple,
-    centres: np.ndarray,
-    moving: np.ndarray,
-    count: int,
-    sums: np.ndarray,
-    again: np.ndarray,
-) -> None:
-    """Move each centre to the mean of its window, and say whether it goes on."""
-    for i in range(count):
-        x, pixels = moving[i], sums[i, _CENTRE + len(channels)]
-        inverse = 1.0 / max(pixels, 1)
-        nz = _mean(SUBPIXELS * sums[i, _Z], pixels, inverse)
-        ny = _mean(SUBPIXELS * sums[i, _Y], pixels, inverse)
-        nx = _mean(SUBPIXELS * sums[i, _X], pixels, inverse)
-        change = 0
-        if pixels and not _drifted(nz, ny, nx, radii, weights, drift):
-            change = (nz - centres[x, _Z]) ** 2 + (ny - centres[x, _Y]) ** 2 + (nx - centres[x, _X]) ** 2
-            centres[x, _Z], centres[x, _Y], centres[x, _X] = nz, ny, nx
-            for c in range(len(channels)):
-                shift = _mean(sums[i, _CENTRE + c], pixels, inverse)
-                change += shift * shift
-                centres[x, _CENTRE + c] += shift
-        again[i] = change > CONVERGED
+def _in_box(z: int, y: int, x: int, reach: tuple) -> bool:
+    return bool(
+        np.uint64(z + reach[0]) <= np.uint64(2 * reach[0])
+        and np.uint64(y + reach[1]) <= np.uint64(2 * reach[1])
+        and np.uint64(x + reach[2]) <= np.uint64(2 * reach[2])
+    )
+
+
+@inline
+def _may_move(centres: np.ndarray, first: int, to: int, drift: tuple) -> bool:
+    z = centres[to, Z] - centres[first, Z]
+    y = centres[to, Y] - centres[first, Y]
+    x = centres[to, X] - centres[first, X]
+    weights, bound, inner, outer = drift
+    if _in_box(z, y, x, inner):
+        return True
+    return _in_box(z, y, x, outer) and weights[2] * x * x <= bound - weights[0] * z * z - weights[1] * y * y
+
+
+@jit
+def _follow(centres: np.ndarray, count: int, bias: int, drift: tuple, channels: tuple, out: np.ndarray) -> None:
+    """All paths go a step at a time, so that none waits for a load or a branch."""
+    moving, ends, left = np.empty(count, np.uint32), np.empty(count, np.uint32), count
+    for first in range(count):
+        moving[first] = ends[first] = first
+    for _ in range(MAX_ITERATIONS):
+        kept = 0
+        for i in range(left):
+            first = moving[i]
+            to = np.uint32(centres[ends[first], _NEXT])
+            if _may_move(centres, first, to, drift):
+                ends[first], moving[np.uint64(kept)] = to, first
+                kept += centres[to, _NEXT] != 0
+        left = kept
+    for first in range(count):
+        z, y, x = centres[first, Z] >> 4, centres[first, Y] >> 4, centres[first, X] >> 4
+        for c in range(len(channels)):
+            out[c, z, y, x] = centres[ends[first], FEATURES + c] + bias

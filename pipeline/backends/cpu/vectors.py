@@ -1,0 +1,102 @@
+"""Vector code for numba's intrinsics.
+
+It names no instruction set, so LLVM lowers it to AVX2, SSE or NEON, and no compiler is needed at install.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import reduce
+
+from llvmlite import ir
+from numba.core import cgutils
+
+INT, LONG = ir.IntType(32), ir.IntType(64)
+
+
+class Lanes:
+    """Operations on vectors of `count` integers."""
+
+    def __init__(self, builder: ir.IRBuilder, bits: int, count: int) -> None:
+        self.builder, self.count = builder, count
+        self.element = ir.IntType(bits)
+        self.vector = ir.VectorType(self.element, count)
+
+    def of(self, values: Iterable[int]) -> ir.Value:
+        """The values, and then zeros."""
+        return self.vector([*values, *[0] * self.count][: self.count])
+
+    def all(self, value: int) -> ir.Value:
+        return self.of([value] * self.count)
+
+    def shuffle(self, a: ir.Value, b: ir.Value, picks: list[int]) -> ir.Value:
+        return self.builder.shuffle_vector(a, b, ir.VectorType(INT, len(picks))(picks))
+
+    def resize(self, value: ir.Value) -> ir.Value:
+        return (self.builder.trunc if value.type.width > self.element.width else self.builder.sext)(value, self.element)
+
+    def spread(self, value: ir.Value) -> ir.Value:
+        """A value of any type, in every lane."""
+        first = self.builder.insert_element(ir.VectorType(value.type, self.count)(None), value, INT(0))
+        return self.shuffle(first, first, [0] * self.count)
+
+    def splat(self, value: ir.Value) -> ir.Value:
+        return self.spread(self.resize(value))
+
+    def pack(self, values: list[ir.Value]) -> ir.Value:
+        """The values, and then zeros."""
+        packed = self.all(0)
+        for lane, value in enumerate(values):
+            packed = self.builder.insert_element(packed, self.resize(value), INT(lane))
+        return packed
+
+    def load(self, address: ir.Value) -> ir.Value:
+        return self.builder.load(self.builder.bitcast(address, self.vector.as_pointer()), align=2)
+
+    def store(self, value: ir.Value, address: ir.Value) -> None:
+        self.builder.store(value, self.builder.bitcast(address, self.vector.as_pointer()), align=2)
+
+    def abs(self, value: ir.Value) -> ir.Value:
+        zero = value.type(None)
+        return self.builder.select(self.builder.icmp_signed("<", value, zero), self.builder.sub(zero, value), value)
+
+    def at_most(self, value: ir.Value, limit: int) -> ir.Value:
+        return self.builder.select(self.builder.icmp_unsigned("<", value, self.all(limit)), value, self.all(limit))
+
+    def total(self, vectors: Iterable[ir.Value]) -> ir.Value:
+        """The sum of all their lanes."""
+        vector = reduce(self.builder.add, vectors)
+        name, kind = f"llvm.vector.reduce.add.v{self.count}{self.element}", ir.FunctionType(self.element, [self.vector])
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, kind, name), [vector])
+
+    def totals(self, vectors: list[ir.Value]) -> ir.Value:
+        """The sum of each of up to `count` / 2 vectors, as int32. Each step folds two vectors into one."""
+        width = self.count // 2
+        vectors = [*vectors, *[self.all(0)] * width][:width]
+        while width > 1:
+            low = [self.count + i - width if i & width else i for i in range(self.count)]
+            high = [self.count + i if i & width else i + width for i in range(self.count)]
+            width //= 2
+            pairs = zip(vectors[:width], vectors[width:], strict=True)
+            vectors = [self.builder.add(self.shuffle(a, b, low), self.shuffle(a, b, high)) for a, b in pairs]
+        halves = (self.shuffle(vectors[0], vectors[0], list(range(first, self.count, 2))) for first in (0, 1))
+        wide = ir.VectorType(INT, self.count // 2)
+        return self.builder.add(*(half if half.type == wide else self.builder.sext(half, wide) for half in halves))
+
+
+@contextmanager
+def repeat(builder: ir.IRBuilder, times: ir.Value) -> Iterator[ir.Value]:
+    """A loop that runs at least once, and gives its index. It is not unrolled: that would spill its registers."""
+    before, body, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
+    builder.branch(body)
+    builder.position_at_end(body)
+    index = builder.phi(LONG)
+    index.add_incoming(LONG(0), before)
+    yield index
+    following = builder.add(index, LONG(1))
+    index.add_incoming(following, builder.block)
+    back = builder.cbranch(builder.icmp_signed("<", following, times), body, after)
+    module = builder.module
+    hints = ir.MDValue(module, [module.add_metadata(["llvm.loop.unroll.disable"])], name=str(len(module.metadata)))
+    hints.operands = (hints, *hints.operands)  # LLVM knows a loop's hints by their reference to themselves
+    back.set_metadata("llvm.loop", hints)
+    builder.position_at_end(after)
