@@ -50,10 +50,7 @@ def rows(slide: Path) -> Iterator[Row]:
         yield Row(
             "whole command, 4 gigapixels", f"{rate:.0f} Mpx/s: {middle.wall:.1f} s ({spread})", "200 Mpx/s", rate >= 200
         )
-        stages = {stage: seconds for stage, seconds in middle.summary["seconds"].items() if stage != "total"}
-        stages["imports and exit"] = middle.wall - sum(stages.values())
-        breakdown = ", ".join(f"{stage} {seconds:.2f}" for stage, seconds in stages.items())
-        yield Row("its seconds", f"{breakdown}; CPU {middle.cpu:.0f}")
+        yield Row("its seconds", middle.breakdown)
 
         small, large = (
             _fresh_run(write_mosaic(image, crop, side_for(pixels)), output, "compute.chunk=4096", watch_memory=True)

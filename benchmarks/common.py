@@ -90,6 +90,12 @@ class Timed:
     peak_bytes: int  # summed PSS; 0 unless it was watched
     summary: dict[str, Any]  # run.json
 
+    @property
+    def breakdown(self) -> str:
+        stages = {stage: seconds for stage, seconds in self.summary["seconds"].items() if stage != "total"}
+        stages["imports and exit"] = self.wall - sum(stages.values())
+        return ", ".join(f"{stage} {seconds:.2f}" for stage, seconds in stages.items()) + f"; CPU {self.cpu:.0f}"
+
 
 def run_command(image: Path, output: Path, *settings: str, watch_memory: bool = False) -> Timed:
     """Run configs/slide.yaml on an image in a new process. `settings` are KEY=VALUE."""

@@ -73,12 +73,11 @@ def scaling_rows(slide: Path) -> Iterator[Row]:
         folder = Path(name)
         _warm(crop, folder)
         image = write_mosaic(folder / "mosaic.tif", crop, 16384)
-        seconds = {}
-        for threads in (1, 8):
-            timed = run_command(image, folder / str(threads), "compute.device=cpu", f"compute.threads={threads}")
-            seconds[threads] = timed.summary["seconds"]["total"] - timed.summary["seconds"]["start"]
+        runs = [run_command(image, folder / str(n), "compute.device=cpu", f"compute.threads={n}") for n in (1, 8)]
         if not pipeline.Result(folder / "1").table.to_table().equals(pipeline.Result(folder / "8").table.to_table()):
             raise AssertionError("one thread and eight give different tables")
-        efficiency = seconds[1] / seconds[8] / 8
-        result = f"{efficiency:.0%} efficiency ({seconds[1]:.1f} s, {seconds[8]:.1f} s)"
-        yield Row("CPU, 1 to 8 threads, 16,384²", result, "85%", efficiency >= 0.85)
+        one, eight = (run.summary["seconds"]["total"] - run.summary["seconds"]["start"] for run in runs)
+        result = f"{one / eight / 8:.1%} efficiency ({one:.1f} s, {eight:.1f} s)"
+        yield Row("CPU, 1 to 8 threads, 16,384²", result, "85%", one / eight / 8 >= 0.85)
+        for threads, run in zip(("one thread", "eight"), runs, strict=True):
+            yield Row(f"its seconds on {threads}", run.breakdown)
