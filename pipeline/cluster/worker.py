@@ -15,6 +15,7 @@ from pipeline.errors import UserError
 SETTINGS = {
     "distributed.worker.profile.enabled": False,  # the sampling profiler takes the GIL a hundred times a second
     "distributed.admin.system-monitor.gil.enabled": False,
+    "distributed.admin.tick.interval": "500ms",  # at 20 ms, timing the idle event loop takes a twentieth of a core
     "distributed.scheduler.allowed-failures": 5,  # a worker's death counts against every task that it had
 }
 
