@@ -15,7 +15,7 @@ from distributed import Client, Future, KilledWorker
 
 from pipeline.backends.device import DeviceChoice, Hardware
 from pipeline.cluster.launch import Launcher
-from pipeline.cluster.worker import probe
+from pipeline.cluster.worker import probe, run_task
 from pipeline.errors import RunError, SetupError, UserError
 
 BATCH = 1024  # tasks that are sent at once; no more than two batches are ever unfinished
@@ -104,7 +104,7 @@ class _Refusal:
 
 def _guarded(task: Callable[[Any, Any], Any], job: Any, item: Any) -> Any:
     try:
-        return task(job, item)
+        return run_task(task, job, item)
     except (UserError, OSError) as error:
         error.__cause__ = error.__context__ = None
         return _Refusal(error.with_traceback(None))

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from pipeline.backends import get_backend
 from pipeline.backends.device import DeviceChoice, Hardware
 from pipeline.cluster.resources import allowed_cores, allowed_memory
+from pipeline.crew import Crew
 
 
 class Executor(Protocol):
@@ -31,4 +32,4 @@ class ThreadExecutor:
         self, stage: str, task: Callable[[Any, Any], Any], job: Any, items: Sequence[Any]
     ) -> Iterator[tuple[Any, Any]]:
         with ThreadPoolExecutor(self._threads, stage) as pool:
-            yield from zip(items, pool.map(partial(task, job), items), strict=True)
+            yield from zip(items, pool.map(partial(Crew(self._threads).run, task, job), items), strict=True)

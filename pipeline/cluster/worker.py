@@ -1,6 +1,7 @@
 """Dask's worker, as seamfree sets it up."""
 
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -10,6 +11,7 @@ from pipeline.backends import get_backend
 from pipeline.backends.device import DeviceChoice, Hardware
 from pipeline.cluster.launch import LOOPBACK
 from pipeline.cluster.resources import Slot, allowed_memory
+from pipeline.crew import Crew
 from pipeline.errors import UserError
 
 SETTINGS = {
@@ -25,7 +27,7 @@ class SlotWorker(Worker):
 
     def __init__(self, address: str, slot: Slot, **options: Any) -> None:
         super().__init__(address, nthreads=slot.threads, memory_limit=0, dashboard_address=f"{LOOPBACK}:0", **options)
-        self.slot = slot
+        self.slot, self.crew = slot, Crew(slot.threads)
 
 
 def warm_up(choice: DeviceChoice) -> None:
@@ -39,6 +41,12 @@ def warm_up(choice: DeviceChoice) -> None:
     from pipeline.compiled import load_numba
 
     load_numba()
+
+
+def run_task(task: Callable[..., Any], *arguments: Any) -> Any:
+    """Only our own workers lend their idle threads: another's may be running tasks that we do not see."""
+    worker = get_worker()
+    return worker.crew.run(task, *arguments) if isinstance(worker, SlotWorker) else task(*arguments)
 
 
 def probe(choice: DeviceChoice, _: object) -> Hardware:

@@ -4,6 +4,7 @@ A step depends on its centre alone, and the paths of nearby pixels often meet. S
 first built as one graph, which takes each step once. Then each pixel follows its own, as far as its limits allow.
 """
 
+import itertools
 import math
 
 import numpy as np
@@ -13,6 +14,7 @@ from pipeline.algorithms.meanshift import MAX_ITERATIONS, NARROW_SPAN, SUBPIXELS
 from pipeline.backends.base import Features
 from pipeline.backends.cpu.step import FEATURES, LANES, MARK, X, Y, Z, centre_width, move, same, sum_window, window_of
 from pipeline.compiled import inline, jit
+from pipeline.crew import share
 from pipeline.geometry import Box, Vec, vec
 
 _BLOCKS = {2: (1, 32, 64), 3: (8, 16, 16)}  # by axes; the graph of a larger one would outgrow the CPU's cache
@@ -34,9 +36,13 @@ def filter_features(features: Features, box: Box, meanshift: MeanShift) -> np.nd
     _pad(features.values, bias, border, image)
     out = np.empty((channels, *box.shape), np.int32)
     window, drift = window_of(meanshift, vec(padded)), _drift_of(meanshift)
-    block = _BLOCKS[meanshift.axes]
-    centres = np.zeros((8 * np.prod(block), centre_width(channels)), np.int32)
-    _filter(image, hole, bias, box.shift(border).start, block, window, drift, (0,) * channels, centres, out)
+    block, start = _BLOCKS[meanshift.axes], box.shift(border).start
+
+    def filter_row(row: tuple[int, int]) -> None:
+        centres = np.zeros((8 * math.prod(block), centre_width(channels)), np.int32)
+        _filter_row(image, hole, bias, start, *row, block, window, drift, (0,) * channels, centres, out)
+
+    share(filter_row, itertools.product(range(0, box.shape[0], block[0]), range(0, box.shape[1], block[1])))
     return out
 
 
@@ -60,11 +66,13 @@ def _pad(features: np.ndarray, bias: int, border: tuple, image: np.ndarray) -> N
 
 
 @jit
-def _filter(
+def _filter_row(
     image: np.ndarray,
     hole: int,
     bias: int,
     start: tuple,
+    z: int,
+    y: int,
     block: tuple,
     window: tuple,
     drift: tuple,
@@ -72,15 +80,14 @@ def _filter(
     centres: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    for z in range(0, out.shape[1], block[0]):
-        for y in range(0, out.shape[2], block[1]):
-            for x in range(0, out.shape[3], block[2]):
-                part = out[:, z : z + block[0], y : y + block[1], x : x + block[2]]
-                corner = (start[0] + z, start[1] + y, start[2] + x)
-                count = _begin(image[:, corner[0] :, corner[1] :, corner[2] :], hole, channels, centres, part)
-                origin = (corner[0] * image.shape[2] + corner[1]) * image.shape[3] + corner[2]
-                centres = _build(image, origin, window, channels, centres, count)
-                _follow(centres, count, bias, drift, channels, part)
+    """Filter the row of blocks that starts at (z, y) of `out`, which starts at `start` of the image."""
+    for x in range(0, out.shape[3], block[2]):
+        part = out[:, z : z + block[0], y : y + block[1], x : x + block[2]]
+        corner = (start[0] + z, start[1] + y, start[2] + x)
+        count = _begin(image[:, corner[0] :, corner[1] :, corner[2] :], hole, channels, centres, part)
+        origin = (corner[0] * image.shape[2] + corner[1]) * image.shape[3] + corner[2]
+        centres = _build(image, origin, window, channels, centres, count)
+        _follow(centres, count, bias, drift, channels, part)
 
 
 @jit
