@@ -1,6 +1,7 @@
 """Each step of each back end against its oracle."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import numpy as np
 import oracles
@@ -15,6 +16,7 @@ from pipeline.algorithms.chunk import Recipe, segment_chunk
 from pipeline.algorithms.features import MASKED, FeatureMap, Pixels
 from pipeline.algorithms.meanshift import NARROW_SPAN, MeanShift
 from pipeline.algorithms.sums import SumLayout
+from pipeline.backends.device import UnavailableError
 from pipeline.backends.gpu.tiling import choose_tiling, fullest_window
 from pipeline.errors import UserError
 from pipeline.geometry import Box, vec
@@ -92,6 +94,14 @@ def test_an_opencl_device_without_fp64_does_rgb_and_refuses_the_rest_by_name(mon
     with pytest.raises(UserError, match="lacks fp64") as refusal:
         features_of(backend, image, raw(3))
     assert backend.device.name in str(refusal.value)
+
+
+def test_an_opencl_device_without_64_bit_atomics_is_refused_by_name(monkeypatch):
+    opencl = pytest.importorskip("pipeline.backends.gpu.opencl")
+    old = SimpleNamespace(name="An old card ", extensions="cl_khr_fp64 cl_khr_int64_base_atomics")
+    monkeypatch.setattr(opencl, "list_devices", lambda gpu_only: [old])
+    with pytest.raises(UnavailableError, match=r"An old card lacks 64-bit atomics \(cl_khr_int64_extended_atomics\)"):
+        opencl.OpenClRuntime(gpu_only=False)
 
 
 def test_opencl_keeps_within_a_small_devices_limits(monkeypatch):
