@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import gzip
 import json
 import sys
@@ -10,8 +11,12 @@ import tifffile
 from skimage.measure import label
 
 from pipeline.cli import main
+from pipeline.config.input import InputConfig
 from pipeline.export import features, geojson, part
 from pipeline.export.trace import Tracer
+from pipeline.geometry import Box
+from pipeline.sources import open_image
+from pipeline.sources.shapes import read_shapes
 from tests.images import spiral
 from tests.results import blocks, result_of
 
@@ -171,6 +176,18 @@ def test_a_gis_finds_outlines_on_the_map(tmp_path, name, crs):
     assert rasterio.CRS.from_user_input(meta["crs"]) == crs
     pairs = zip(columns[0], shapely.from_wkb(shapes), strict=True)
     assert np.array_equal(rasterize(pairs, labels.shape, MAP["transform"]), labels)
+
+
+@pytest.mark.parametrize("name", ["a.gpkg", "a.geojson"])
+@pytest.mark.parametrize("facts", [{}, CROPPED, MAP, MAP | {"crs": None}], ids=["plain", "cropped", "map", "no crs"])
+def test_outlines_read_back_as_shapes_on_the_same_pixels(tmp_path, name, facts):
+    if name == "a.gpkg":
+        pytest.importorskip("pyogrio")
+    labels = regions_of(noise((30, 40)))
+    folder = result_of(tmp_path, regions=labels, facts=facts)
+    image = dataclasses.replace(open_image(InputConfig(path=str(tmp_path / "image.tif"))).info, **facts)
+    shapes = read_shapes(str(export(folder, name)), image, "label")
+    assert np.array_equal(np.array([0, *shapes.classes])[shapes.rasterize(Box.of(labels.shape))[0]], labels)
 
 
 def test_a_geopackage_names_classes_and_loses_no_other_layer(tmp_path, capsys):

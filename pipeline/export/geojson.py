@@ -26,6 +26,8 @@ def write(part: Part, path: Path) -> str:
     head: dict[str, Any] = {"type": "FeatureCollection"}
     if crs := part.image.crs:
         head["crs"] = {"type": "name", "properties": {"name": re.sub("^EPSG:", "urn:ogc:def:crs:EPSG::", crs)}}
+    elif part.image.transform:
+        head["crs"] = None  # map coordinates in no known system; with no such member, they would pass for pixels
     count = 0
     with gzip.open(path, "wb", 3) if path.suffix.lower() == ".gz" else path.open("wb") as file:
         file.write(f'{_encode(head)[:-1]},"features":[\n'.encode())

@@ -23,7 +23,7 @@ class Features:
     properties: list[dict[str, Any]]
     planes: list[tuple[int, int] | None]  # z and t
     crs: str | None  # None where the file names none
-    from_qupath: bool = False
+    from_qupath: bool = False  # QuPath writes no `crs` member, not even a null
 
 
 def read_features(path: str) -> Features:
@@ -54,7 +54,7 @@ def _read_geojson(path: Path) -> Features:
             from_qupath |= is_object
     except (AttributeError, LookupError, TypeError, ValueError, OverflowError, shapely.errors.ShapelyError) as error:
         raise UserError(f"{path} is not GeoJSON: {place} holds no valid shape ({error})") from error
-    return Features(geometries, properties, planes, crs, from_qupath)
+    return Features(geometries, properties, planes, crs, from_qupath and "crs" not in top)
 
 
 def _is_qupath_object(feature: dict[str, Any], properties: dict[str, Any]) -> bool:
