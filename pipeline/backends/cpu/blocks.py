@@ -7,6 +7,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from pipeline.backends.cpu.vectors import spread
+
 BLOCK = 256  # points
 _VECTOR_BITS = 2048  # eight AVX2 registers of sums hide the latency of a fused multiply-add
 
@@ -45,10 +47,7 @@ def _measure(distance: bool) -> Any:
                 with cgutils.for_range(builder, features) as feature:
                     at = builder.add(first, builder.mul(feature.index, index(BLOCK)))
                     a = builder.load(vector_at(points, at, narrow), align=1)
-                    b = builder.insert_element(
-                        narrow(None), builder.load(builder.gep(reference, [feature.index])), index(0)
-                    )
-                    b = builder.shuffle_vector(b, b, ir.VectorType(ir.IntType(32), lanes)(None))
+                    b = spread(builder, builder.load(builder.gep(reference, [feature.index])), lanes)
                     if isinstance(block.dtype, types.Integer):
                         a = builder.sext(builder.sub(a, b), wide)
                         added = builder.add(builder.load(total), builder.mul(a, a))

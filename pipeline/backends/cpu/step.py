@@ -11,7 +11,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from pipeline.algorithms.meanshift import CONVERGED, RANGE_STEPS, SUBPIXELS, MeanShift
-from pipeline.backends.cpu.vectors import INT, LONG, Lanes, repeat
+from pipeline.backends.cpu.vectors import INT, LONG, Lanes, repeat, spread
 from pipeline.geometry import Vec, ceil_div
 from pipeline.limits import MAX_RADIUS
 
@@ -196,8 +196,8 @@ def _means(columns: Lanes, totals: list[ir.Value]) -> list[ir.Value]:
     builder, real, bias = columns.builder, ir.DoubleType(), 2 * SUBPIXELS * MAX_RADIUS
     count = builder.extract_element(totals[0], INT(MARK))
     count = builder.sitofp(builder.select(builder.icmp_signed(">", count, INT(0)), count, INT(1)), real)
-    lift = columns.spread(builder.fadd(builder.fmul(count, real(bias + 0.5)), real(0.25)))
-    inverse = columns.spread(builder.fdiv(real(1), count))
+    lift = spread(builder, builder.fadd(builder.fmul(count, real(bias + 0.5)), real(0.25)), _GROUP)
+    inverse = spread(builder, builder.fdiv(real(1), count), _GROUP)
     means = (builder.fmul(builder.fadd(builder.sitofp(total, lift.type), lift), inverse) for total in totals)
     return [builder.sub(builder.fptosi(mean, columns.vector), columns.all(bias)) for mean in means]
 

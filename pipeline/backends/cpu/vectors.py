@@ -13,6 +13,12 @@ from numba.core import cgutils
 INT, LONG = ir.IntType(32), ir.IntType(64)
 
 
+def spread(builder: ir.IRBuilder, value: ir.Value, count: int) -> ir.Value:
+    """A value of any type, in each of `count` lanes."""
+    first = builder.insert_element(ir.VectorType(value.type, count)(None), value, INT(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(INT, count)(None))
+
+
 class Lanes:
     """Operations on vectors of `count` integers."""
 
@@ -34,13 +40,8 @@ class Lanes:
     def resize(self, value: ir.Value) -> ir.Value:
         return (self.builder.trunc if value.type.width > self.element.width else self.builder.sext)(value, self.element)
 
-    def spread(self, value: ir.Value) -> ir.Value:
-        """A value of any type, in every lane."""
-        first = self.builder.insert_element(ir.VectorType(value.type, self.count)(None), value, INT(0))
-        return self.shuffle(first, first, [0] * self.count)
-
     def splat(self, value: ir.Value) -> ir.Value:
-        return self.spread(self.resize(value))
+        return spread(self.builder, self.resize(value), self.count)
 
     def pack(self, values: list[ir.Value]) -> ir.Value:
         """The values, and then zeros."""
@@ -80,7 +81,7 @@ class Lanes:
             vectors = [self.builder.add(self.shuffle(a, b, low), self.shuffle(a, b, high)) for a, b in pairs]
         halves = (self.shuffle(vectors[0], vectors[0], list(range(first, self.count, 2))) for first in (0, 1))
         wide = ir.VectorType(INT, self.count // 2)
-        return self.builder.add(*(half if half.type == wide else self.builder.sext(half, wide) for half in halves))
+        return self.builder.add(*(self.builder.sext(half, wide) for half in halves))
 
 
 @contextmanager
