@@ -3,9 +3,13 @@
 import logging
 import sys
 import time
-from typing import Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 from tqdm import tqdm
+
+if TYPE_CHECKING:
+    from pipeline.cluster.executor import Executor
 
 log = logging.getLogger(__name__)
 
@@ -41,3 +45,19 @@ class Progress:
             speed = f"{rate / 1e6:.1f} Mpx/s" if self._unit == "px" else f"{rate:.1f} tasks/s"
             left = tqdm.format_interval((self._total - self._done) / rate)
             log.info("%s: %d%%, %s, %s left", self._stage, 100 * self._done // self._total, speed, left)
+
+
+def map_with_progress(
+    executor: "Executor",
+    stage: str,
+    task: Callable[[Any, Any], Any],
+    job: Any,
+    items: Sequence[Any],
+    pixels: Callable[[Any], int] | None = None,
+) -> Iterator[tuple[Any, Any]]:
+    """`executor.map` under a progress bar. `pixels` weighs an item for the bar, which otherwise counts tasks."""
+    weigh = pixels or (lambda _: 1)
+    with Progress(stage, sum(map(weigh, items)), "px" if pixels else "task") as progress:
+        for item, result in executor.map(stage, task, job, items):
+            progress.advance(weigh(item))
+            yield item, result

@@ -7,7 +7,7 @@ on no compute setting.
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,7 @@ from pipeline.learning.annotations import (
 )
 from pipeline.learning.model import Training
 from pipeline.learning.segmentation import Segmentation, describe_regions
-from pipeline.progress import Progress
+from pipeline.progress import map_with_progress
 from pipeline.results.table import read_part
 
 log = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ def _pick_image(annotations: Annotations, number: int, svm: SvmConfig, executor:
         log.warning("%s: skipping %s", annotations.path, skipped)
     rows, patches = np.empty(0, PICK), Patches(annotations.image.info.shape)
     job = annotations.source, svm.seed + (number << 32), svm.samples, patches.side
-    for tile, (more, cells) in _each(executor, "pick", _pick_tile, job, list(annotations.tiles())):
+    for tile, (more, cells) in map_with_progress(executor, "pick", _pick_tile, job, list(annotations.tiles())):
         rows = _thin(np.concatenate([rows, more]), "shape", svm.samples)
         check_count(len(np.unique(rows["class"])), annotations.path)
         patches.add(tile.box, cells)
@@ -126,14 +126,16 @@ def describe(
     items = [(rows, places[rows]) for rows in members.values()]
     features = np.full((len(pixels), training.features), np.nan)
     if training.over == "pixels":
-        for (rows, _), found in _each(executor, "describe", _describe_pixels, (source, training), items):
+        for (rows, _), found in map_with_progress(executor, "describe", _describe_pixels, (source, training), items):
             features[rows] = found
         return features
     assert regions is not None
     labels = np.zeros(len(pixels), np.int64)
-    for (rows, _), found in _each(executor, "describe", _find_regions, regions, items):
+    for (rows, _), found in map_with_progress(executor, "describe", _find_regions, regions, items):
         labels[rows] = found
-    for _, (rows, found) in _each(executor, "describe", _describe_regions, (labels, training), regions.parts):
+    for _, (rows, found) in map_with_progress(
+        executor, "describe", _describe_regions, (labels, training), regions.parts
+    ):
         features[rows] = found
     return features
 
@@ -166,12 +168,3 @@ def _describe_regions(job: tuple[np.ndarray, Training], part: Path) -> tuple[np.
     places = labels - (int(table["label"][0]) if len(table["label"]) else 0)
     rows = np.flatnonzero((places >= 0) & (places < len(table["label"])))
     return rows, describe_regions({name: column[places[rows]] for name, column in table.items()}, training.columns).T
-
-
-def _each(
-    executor: Executor, stage: str, task: Callable[[Any, Any], Any], job: Any, items: Sequence[Any]
-) -> Iterator[tuple[Any, Any]]:
-    with Progress(stage, len(items), "task") as progress:
-        for item, result in executor.map(stage, task, job, items):
-            progress.advance(1)
-            yield item, result

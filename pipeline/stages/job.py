@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from pipeline.backends.device import DeviceChoice
 from pipeline.cluster.executor import Executor
 from pipeline.plan import Plan
-from pipeline.progress import Progress
+from pipeline.progress import map_with_progress
 from pipeline.results.scratch import Scratch
 from pipeline.sources.image import Image
 
@@ -50,15 +50,9 @@ class Run:
         items: Sequence[Any],
         pixels: Callable[[Any], int] | None = None,
     ) -> Iterator[tuple[Any, Any]]:
-        """Run a task for each item, and give the items with their results as they finish.
-
-        `pixels` weighs an item for the progress bar, which otherwise counts tasks.
-        """
-        weigh = pixels or (lambda _: 1)
-        with self.timed(stage), Progress(stage, sum(map(weigh, items)), "px" if pixels else "task") as progress:
-            for item, result in self.executor.map(stage, task, self.job, items):
-                progress.advance(weigh(item))
-                yield item, result
+        """Run a task for each item, and give the items with their results as they finish."""
+        with self.timed(stage):
+            yield from map_with_progress(self.executor, stage, task, self.job, items, pixels)
 
     def complete(
         self,
