@@ -14,7 +14,7 @@ from pipeline.geometry import Box, ceil_div, vec
 from pipeline.progress import Progress
 from pipeline.results.legend import legend
 from pipeline.results.omezarr_reader import Labels
-from pipeline.results.result import TABLE, Result, layer_path
+from pipeline.results.result import TABLE, Result
 from pipeline.results.rows import Rows
 from pipeline.sources.image import ImageInfo
 
@@ -34,11 +34,9 @@ class Options:
 
 class Part:
     def __init__(self, result: Result, layer: str, options: Options, each: Callable[..., Any]) -> None:
-        if layer not in result.layers:
-            raise UserError(f"{result.path} has no layer {layer}; it has {', '.join(result.layers) or 'none'}")
+        self.labels = Labels(result.layer_folder(layer))
         self.result, self.layer, self.options, self._each = result, layer, options, each
         self.image = TypeAdapter(ImageInfo).validate_python(result.summary["image"])
-        self.labels = Labels(layer_path(result.path, layer))
         self.legend = legend(result.summary, layer)
         self.downsample = (1.0, *self.image.downsample)[-3:]
         self.box = self._choose_box()

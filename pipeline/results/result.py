@@ -41,12 +41,15 @@ class Result:
     def layers(self) -> list[str]:
         return [name for name in LAYERS if layer_path(self.path, name).is_dir()]
 
+    def layer_folder(self, name: str) -> Path:
+        if name not in self.layers:
+            raise UserError(f"{self.path} has no layer {name}; it has {', '.join(self.layers) or 'none'}")
+        return layer_path(self.path, name)
+
     def layer(self, name: str, level: int = 0) -> "zarr.Array":
         import zarr
 
-        if name not in self.layers:
-            raise UserError(f"{self.path} has no layer {name}; it has {', '.join(self.layers) or 'none'}")
-        return zarr.open_array(layer_path(self.path, name) / str(level), mode="r")
+        return zarr.open_array(self.layer_folder(name) / str(level), mode="r")
 
     @property
     def regions(self) -> "zarr.Array":
