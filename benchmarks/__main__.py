@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from pipeline.backends import get_backend
-from pipeline.cluster.resources import allowed_cores, allowed_memory
+from pipeline.base.machine import allowed_cores, allowed_memory
 
 # name: the function that gives its rows, whether it needs a CUDA GPU, and the cores that it needs
 GROUPS = {

@@ -8,17 +8,18 @@ from typing import Any
 import numpy as np
 
 from benchmarks.common import Row, crop_of, median_seconds, mosaic
-from pipeline.algorithms.chunk import Recipe
+from pipeline.algorithms.backend import Backend, ChunkBoxes
+from pipeline.algorithms.chunk import RegionSpec
 from pipeline.algorithms.features import Pixels
 from pipeline.backends import get_backend
-from pipeline.backends.base import Backend, Field
+from pipeline.base.errors import UserError
+from pipeline.base.geometry import Box
 from pipeline.config.input import Selection
 from pipeline.config.schema import FeaturesConfig, MeanShiftConfig
-from pipeline.errors import UserError
-from pipeline.geometry import Box
-from pipeline.plan import choose_scaling, make_recipe
+from pipeline.plan.regions import make_region_spec
 from pipeline.sources.image import Image
 from pipeline.sources.raster import array_raster
+from pipeline.sources.scaling import choose_scaling
 
 _QUEUED = 4  # launches for each wait, so that the time is the kernel's
 
@@ -26,17 +27,19 @@ _QUEUED = 4  # launches for each wait, so that the time is the kernel's
 @dataclass(frozen=True)
 class Case:
     pixels: Pixels
-    recipe: Recipe
+    spec: RegionSpec
 
     @classmethod
     def of(cls, array: np.ndarray, radius: float) -> "Case":
         image = Image(array_raster("a benchmark", array, "zyxc"[-array.ndim :]), Selection())
         scaling = choose_scaling(image, FeaturesConfig())
-        return cls(image.read(image.whole), make_recipe(image.info, scaling, MeanShiftConfig(spatial_radius=radius)))
+        return cls(
+            image.read(image.whole), make_region_spec(image.info, scaling, MeanShiftConfig(spatial_radius=radius))
+        )
 
     @property
     def box(self) -> Box:
-        return Box.of(self.recipe.shape)
+        return Box.of(self.spec.shape)
 
 
 def slide_case(crop: np.ndarray) -> Case:
@@ -63,14 +66,14 @@ def bands_case(crop: np.ndarray) -> Case:
 def time_filter(backend: Backend, case: Case) -> tuple[float, np.ndarray, np.ndarray]:
     """The filter's seconds, its input and its result."""
     runtime: Any = backend.runtime  # type: ignore[attr-defined]
-    with backend.turn():
-        features = backend.features(case.pixels, case.recipe.features)
-        filtered = backend.filter(features, case.box, case.recipe.meanshift)
+    with backend.stream():
+        features = backend.features(case.pixels, case.spec.features)
+        filtered = backend.filter(features, case.box, case.spec.meanshift)
         marker = runtime.zeros(1, np.int32)
 
         def work() -> None:
             for _ in range(_QUEUED):
-                backend.filter(features, case.box, case.recipe.meanshift)
+                backend.filter(features, case.box, case.spec.meanshift)
             backend.to_host(marker)
 
         seconds = median_seconds(work) / _QUEUED
@@ -81,7 +84,7 @@ def time_plain_filter(case: Case, features: np.ndarray) -> tuple[float, np.ndarr
     import cupy
 
     channels, depth, height, width = features.shape
-    meanshift = case.recipe.meanshift
+    meanshift = case.spec.meanshift
     defines = f"-DCHANNELS={channels}", f"-DAXES={meanshift.axes}", f"-DRADIUS={meanshift.radii[2] / 16}f"
     kernel = cupy.RawKernel(Path(__file__).with_name("plain_filter.cu").read_text(), "plain_filter", options=defines)
     source = cupy.asarray(features).astype(np.float32)
@@ -98,14 +101,12 @@ def time_plain_filter(case: Case, features: np.ndarray) -> tuple[float, np.ndarr
 
 def time_regions(backend: Backend, case: Case) -> float:
     """Links, labels and sums, with the copy of their results to the host."""
-    field, recipe = Field(case.recipe.shape, case.box, case.box, case.box), case.recipe
-    with backend.turn():
-        features = backend.features(case.pixels, recipe.features)
-        filtered = backend.filter(features, case.box, recipe.meanshift)
+    boxes, spec = ChunkBoxes(case.spec.shape, case.box, case.box, case.box), case.spec
+    with backend.stream():
+        features = backend.features(case.pixels, spec.features)
+        filtered = backend.filter(features, case.box, spec.meanshift)
         return median_seconds(
-            lambda: backend.label(
-                features, filtered, backend.link(filtered, field, recipe.meanshift), field, recipe.layout
-            )
+            lambda: backend.label(features, filtered, backend.link(filtered, boxes, spec.meanshift), boxes, spec.layout)
         )
 
 
@@ -123,7 +124,7 @@ def rows(slide: Path) -> Iterator[Row]:
         if np.abs(plain - filtered).mean() > 4:
             raise AssertionError(f"{name}: the plain kernel's result is not near ours")
         rate, ratio = case.box.size / seconds / 1e6, plain_seconds / seconds
-        target = f"{least_rate:,} Mpx/s and " * bool(least_rate) + f"{least_ratio} times"
+        target = f"{least_rate:,} Mpx/s and {least_ratio} times" if least_rate else f"{least_ratio} times"
         result = f"{rate:,.0f} Mpx/s, {ratio:.1f} times the plain kernel"
         yield Row(name, result, target, rate >= least_rate and ratio >= least_ratio)
         if case is tissue:

@@ -16,10 +16,10 @@ from threadpoolctl import threadpool_limits
 
 import pipeline
 from benchmarks.common import Row, cpu_seconds, crop_of, median_seconds, write_mosaic
-from pipeline.algorithms.svm import Machine
+from pipeline.algorithms.svm import SvmWeights
+from pipeline.api.train import train
 from pipeline.backends import get_backend
 from pipeline.config import load_config
-from pipeline.learning.train import train
 
 VECTORS, FEATURES = 2048, 16
 PREDICTION = f"RBF prediction, {VECTORS:,} support vectors, {FEATURES} features"
@@ -27,12 +27,12 @@ _FLOAT32 = np.dtype(np.float32)
 _QUIET = {"compute": {"device": "cpu", "threads": 1}, "cluster": {"dashboard": None}}
 
 
-def fitted_svc() -> tuple[SVC, Machine]:
+def fitted_svc() -> tuple[SVC, SvmWeights]:
     """With random labels and a small C, every training point is a support vector."""
     points = np.random.default_rng(0).normal(size=(VECTORS, FEATURES))
     svc = SVC(C=0.01, gamma=1 / FEATURES).fit(points, np.arange(VECTORS) % 2)
     assert len(svc.support_) == VECTORS
-    return svc, Machine.of(svc, np.zeros(FEATURES), np.ones(FEATURES))
+    return svc, SvmWeights.of(svc, np.zeros(FEATURES), np.ones(FEATURES))
 
 
 def gpu_rows(slide: Path) -> Iterator[Row]:
@@ -57,7 +57,7 @@ def _nearest_row(torch: Any, features: int, clusters: int, count: int, target: f
         return labels, distances + chunk.square().sum(1)
 
     host_centres = centres.cpu().numpy()
-    with backend.turn():
+    with backend.stream():
         resident, marker = backend.to_device(points.cpu().numpy()), backend.to_device(np.zeros(1))
         labels = backend.to_host(backend.nearest(resident, host_centres, planar=False)[0])
         ours = median_seconds(lambda: (backend.nearest(resident, host_centres, planar=False), backend.to_host(marker)))
@@ -67,21 +67,21 @@ def _nearest_row(torch: Any, features: int, clusters: int, count: int, target: f
 
 
 def _prediction_row(torch: Any) -> Row:
-    backend, (_, machine) = get_backend("cuda"), fitted_svc()
-    points, gamma = torch.randn(2**22, FEATURES, device="cuda"), machine.kernel.gamma
-    vectors, weights = (
-        torch.tensor(a, dtype=torch.float32, device="cuda") for a in (machine.vectors, machine.coefficients[:, 0])
+    backend, (_, weights) = get_backend("cuda"), fitted_svc()
+    points, gamma = torch.randn(2**22, FEATURES, device="cuda"), weights.kernel.gamma
+    vectors, coefficients = (
+        torch.tensor(a, dtype=torch.float32, device="cuda") for a in (weights.vectors, weights.coefficients[:, 0])
     )
     norms = -gamma * vectors.square().sum(1)
 
     def theirs(chunk: Any) -> Any:
         matrix = torch.addmm(norms, chunk, vectors.T, alpha=2 * gamma).sub_(gamma * chunk.square().sum(1, keepdim=True))
-        return matrix.exp_() @ weights + machine.intercepts[0] <= 0
+        return matrix.exp_() @ coefficients + weights.intercepts[0] <= 0
 
-    with backend.turn():
+    with backend.stream():
         resident = backend.to_device(points.T.cpu().numpy())
-        classes = backend.predict(resident, machine, _FLOAT32)
-        ours = median_seconds(lambda: backend.predict(resident, machine, _FLOAT32))
+        classes = backend.predict(resident, weights, _FLOAT32)
+        ours = median_seconds(lambda: backend.predict(resident, weights, _FLOAT32))
     assert (theirs(points[:100_000]).cpu().numpy() == classes[:100_000]).mean() > 0.999
     peer = _best_chunked(torch, theirs, points, VECTORS)
     return _versus(PREDICTION, len(points) / ours, len(points) / peer, "PyTorch", 5)
@@ -95,11 +95,11 @@ def _best_chunked(torch: Any, work: Callable[[Any], Any], points: Any, columns: 
 
 
 def cpu_rows(slide: Path) -> Iterator[Row]:
-    (svc, machine), backend = fitted_svc(), get_backend("cpu")
+    (svc, weights), backend = fitted_svc(), get_backend("cpu")
     points = np.random.default_rng(1).normal(size=(400_000, FEATURES)).astype(np.float32)
     few, planar = points[:20_000], backend.to_device(points.T)
-    assert (backend.predict(few.T, machine, _FLOAT32) == svc.predict(few)).mean() > 0.999
-    ours, peer = cpu_seconds(lambda: backend.predict(planar, machine, _FLOAT32)), cpu_seconds(lambda: svc.predict(few))
+    assert (backend.predict(few.T, weights, _FLOAT32) == svc.predict(few)).mean() > 0.999
+    ours, peer = cpu_seconds(lambda: backend.predict(planar, weights, _FLOAT32)), cpu_seconds(lambda: svc.predict(few))
     yield _versus(f"{PREDICTION}, one core", len(points) / ours, len(few) / peer, "`SVC.predict`", 20)
     yield _kmeans_row(slide)
 

@@ -11,7 +11,7 @@ import tifffile
 
 from benchmarks.common import JPEG_QUALITY, TILE, Row, crop_of, run_command, side_for, write_mosaic
 from pipeline.backends import get_backend
-from pipeline.cluster.resources import allowed_cores
+from pipeline.base.machine import allowed_cores
 
 TISSUE = 0.3  # of the slide, as a disc in its middle
 

@@ -1,4 +1,4 @@
-// Connected components of the links within a box of the field. Constants: AXES (2 or 3).
+// Connected components of the links within a box of the extended box. Constants: AXES (2 or 3).
 //
 // links[pixel * AXES + axis] is 1 where a pixel links to the next one along an axis; x is the last axis.
 // `parent` has an entry for each pixel of the box. It ends as the component's first pixel, or -1 where masked.
@@ -26,26 +26,26 @@ FUNCTION void join(GLOBAL int* parent, int a, int b) {
 }
 
 // Point each pixel at the start of its run along x, looking no further than its word.
-KERNEL start_components(GLOBAL const int* RESTRICT filtered, GLOBAL const u8* RESTRICT links, Vec field, Vec start,
+KERNEL start_components(GLOBAL const int* RESTRICT filtered, GLOBAL const u8* RESTRICT links, Vec extended, Vec start,
                         Vec shape, GLOBAL int* RESTRICT parent) {
     if (ITEM >= volume(shape)) return;
     const Vec at = unravel(ITEM, shape);
-    const int pixel = ravel(plus(at, start), field);
+    const int pixel = ravel(plus(at, start), extended);
     int back = 0;
     while (back < at.x % WORD && links_right(links, pixel - back - 1)) back++;
     parent[ITEM] = filtered[pixel] == MASKED ? -1 : ITEM - back;
 }
 
-KERNEL join_components(GLOBAL const u8* RESTRICT links, Vec field, Vec start, Vec shape, GLOBAL int* parent) {
+KERNEL join_components(GLOBAL const u8* RESTRICT links, Vec extended, Vec start, Vec shape, GLOBAL int* parent) {
     if (ITEM >= volume(shape)) return;
     const Vec at = unravel(ITEM, shape);
-    const int pixel = ravel(plus(at, start), field);
+    const int pixel = ravel(plus(at, start), extended);
     const bool from_left = at.x > 0 && links_right(links, pixel - 1);
     if (from_left && at.x % WORD == 0) join(parent, ITEM, ITEM - 1);
     for (int axis = 0; axis < AXES - 1; axis++) {
         const bool along_y = axis == AXES - 2;
         if ((along_y ? at.y : at.z) == 0) continue;
-        const int before = pixel - (along_y ? field.x : field.x * field.y);
+        const int before = pixel - (along_y ? extended.x : extended.x * extended.y);
         if (!links[before * AXES + axis]) continue;
         // Of the links between two runs, the leftmost is enough.
         if (from_left && links_right(links, before - 1) && links[(before - 1) * AXES + axis]) continue;

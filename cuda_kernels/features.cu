@@ -4,11 +4,11 @@
 #define CLAMP (1 << 30)
 
 #if LUV
-// `recipe` holds the white point (2), the matrix (9), the linear table (256) and the lightness table.
-typedef i32 Recipe;
+// `tables` holds the white point (2), the matrix (9), the linear table (256) and the lightness table.
+typedef i32 Table;
 
-FUNCTION void convert(GLOBAL const PIXEL* rgb, GLOBAL const Recipe* recipe, i64 gain, int* out) {
-    GLOBAL const i32 *white = recipe, *matrix = white + 2, *linear = matrix + 9, *lightness = linear + 256;
+FUNCTION void convert(GLOBAL const PIXEL* rgb, GLOBAL const Table* tables, i64 gain, int* out) {
+    GLOBAL const i32 *white = tables, *matrix = white + 2, *linear = matrix + 9, *lightness = linear + 256;
     i64 r = linear[rgb[0]], g = linear[rgb[1]], b = linear[rgb[2]];
     i64 x = (matrix[0] * r + matrix[1] * g + matrix[2] * b) >> 12;
     i64 y = (matrix[3] * r + matrix[4] * g + matrix[5] * b) >> 12;
@@ -23,12 +23,12 @@ FUNCTION void convert(GLOBAL const PIXEL* rgb, GLOBAL const Recipe* recipe, i64 
     out[2] = (v * gain + ((i64)1 << 35)) >> 36;
 }
 #else
-// `recipe` holds the offsets, then the gains.
-typedef double Recipe;
+// `tables` holds the offsets, then the gains.
+typedef double Table;
 
-FUNCTION void convert(GLOBAL const PIXEL* pixel, GLOBAL const Recipe* recipe, i64 unused, int* out) {
+FUNCTION void convert(GLOBAL const PIXEL* pixel, GLOBAL const Table* tables, i64 unused, int* out) {
     for (int c = 0; c < CHANNELS; c++) {
-        double feature = floor(MULTIPLY64((double)pixel[c] - recipe[c], recipe[CHANNELS + c]) + 0.5);
+        double feature = floor(MULTIPLY64((double)pixel[c] - tables[c], tables[CHANNELS + c]) + 0.5);
         out[c] = (int)fmin(fmax(feature, (double)-CLAMP), (double)CLAMP);
     }
 }
@@ -36,7 +36,7 @@ FUNCTION void convert(GLOBAL const PIXEL* pixel, GLOBAL const Recipe* recipe, i6
 
 // `bounds` gathers the lowest and the highest feature. `valid` is read only if `any_masked`.
 KERNEL make_features(GLOBAL const PIXEL* RESTRICT pixels, GLOBAL const u8* RESTRICT valid, int any_masked, int count,
-                     GLOBAL const Recipe* RESTRICT recipe, i64 gain, GLOBAL int* RESTRICT features, GLOBAL int* bounds) {
+                     GLOBAL const Table* RESTRICT tables, i64 gain, GLOBAL int* RESTRICT features, GLOBAL int* bounds) {
     SHARED int group_bounds[2];
     if (THREAD == 0) group_bounds[0] = CLAMP, group_bounds[1] = -CLAMP;
     BARRIER();
@@ -46,7 +46,7 @@ KERNEL make_features(GLOBAL const PIXEL* RESTRICT pixels, GLOBAL const u8* RESTR
         if (any_masked && !valid[p]) {
             for (int c = 0; c < CHANNELS; c++) feature[c] = c ? 0 : MASKED;
         } else {
-            convert(pixels + (i64)p * CHANNELS, recipe, gain, feature);
+            convert(pixels + (i64)p * CHANNELS, tables, gain, feature);
             for (int c = 0; c < CHANNELS; c++) lowest = min(lowest, feature[c]), highest = max(highest, feature[c]);
         }
         for (int c = 0; c < CHANNELS; c++) features[(i64)c * count + p] = feature[c];

@@ -1,8 +1,8 @@
-// A core's parts, their runs and their sums. pipeline/algorithms/runs.py and sums.py describe the results.
+// A core's fragments, their runs and their sums. pipeline/algorithms/run_lengths.py and sums.py describe the results.
 // Constants: CHANNELS, AXES, NDIM, PIXEL, VALUE_LIMBS, SQUARE_LIMBS, and the columns *_AT and WIDTH.
 //
-// `parent` is the core's flattened components. Rows are cut into words of 32 pixels. A pair of counts, of parts and of
-// runs, travels as one u64: parts << 32 | runs.
+// `parent` is the core's flattened components. Rows are cut into words of 32 pixels. A pair of counts, of fragments and of
+// runs, travels as one u64: fragments << 32 | runs.
 
 #define WORD 32
 #define LIMB_BITS 23
@@ -22,7 +22,7 @@ FUNCTION int first_pixel(int word, Vec core) {
     return ravel(vec(at.z, at.y, at.x * WORD), core);
 }
 
-// Mark the pixels that start a run or a part. `before` counts both in the group's earlier words.
+// Mark the pixels that start a run or a fragment. `before` counts both in the group's earlier words.
 KERNEL mark_words(GLOBAL const int* RESTRICT parent, Vec core, GLOBAL u32* RESTRICT starts, GLOBAL u32* RESTRICT roots,
                   GLOBAL u64* RESTRICT before, GLOBAL u64* RESTRICT group_totals) {
     SHARED u64 scan[THREADS];
@@ -50,7 +50,7 @@ KERNEL mark_words(GLOBAL const int* RESTRICT parent, Vec core, GLOBAL u32* RESTR
     if (THREAD == THREADS - 1) group_totals[GROUP] = scan[THREAD];
 }
 
-// Give each run its part's number and its place (word * 32 + bit), and open each part's row. `sums` starts as zeros.
+// Give each run its fragment's number and its place (word * 32 + bit), and open each fragment's row. `sums` starts as zeros.
 KERNEL write_runs(GLOBAL const int* RESTRICT parent, Vec core, Vec origin, Vec image, GLOBAL const u32* RESTRICT starts,
                   GLOBAL const u32* RESTRICT roots, GLOBAL const u64* RESTRICT before,
                   GLOBAL const u64* RESTRICT group_before, GLOBAL u32* RESTRICT values, GLOBAL u32* RESTRICT places,
@@ -61,18 +61,18 @@ KERNEL write_runs(GLOBAL const int* RESTRICT parent, Vec core, Vec origin, Vec i
     if (!(starts[word] >> bit & 1)) return;
     const int run = (u32)(group_before[word / THREADS] + before[word]) + POPCOUNT(starts[word] & ((1u << bit) - 1));
     const int root = parent[ITEM];
-    int part = -1;
+    int fragment = -1;
     if (root >= 0) {
         const Vec first = unravel(root, core);
         const int home = ravel(vec(first.z, first.y, first.x / WORD), words_of(core));
-        part = ((group_before[home / THREADS] + before[home]) >> 32) + POPCOUNT(roots[home] & ((1u << first.x % WORD) - 1));
+        fragment = ((group_before[home / THREADS] + before[home]) >> 32) + POPCOUNT(roots[home] & ((1u << first.x % WORD) - 1));
     }
-    values[run] = part + 1;
+    values[run] = fragment + 1;
     places[run] = (u32)word * WORD + bit;
     if (root == ITEM) {
         const Vec first = plus(at, origin);
-        firsts[part] = ((i64)first.z * image.y + first.y) * image.x + first.x;
-        for (int a = 0; a < NDIM; a++) sums[(i64)part * WIDTH + LOWEST_AT + a] = 0x7fffffff;
+        firsts[fragment] = ((i64)first.z * image.y + first.y) * image.x + first.x;
+        for (int a = 0; a < NDIM; a++) sums[(i64)fragment * WIDTH + LOWEST_AT + a] = 0x7fffffff;
     }
 }
 
@@ -90,10 +90,10 @@ FUNCTION void add_value(PIXEL pixel, Scale per_grid, i64* limbs) {
 #endif
 }
 
-// A thread for each run. `in_field` and `in_window` are where the core starts in `filtered` and in `pixels`.
+// A thread for each run. `in_extended` and `in_window` are where the core starts in `filtered` and in `pixels`.
 KERNEL add_runs(GLOBAL const u32* RESTRICT values, GLOBAL const u32* RESTRICT places, int runs,
                 GLOBAL const u32* RESTRICT starts, GLOBAL const int* RESTRICT parent, Vec core, Vec origin,
-                GLOBAL const int* RESTRICT filtered, Vec field, Vec in_field, GLOBAL const PIXEL* RESTRICT pixels,
+                GLOBAL const int* RESTRICT filtered, Vec extended, Vec in_extended, GLOBAL const PIXEL* RESTRICT pixels,
                 Vec window, Vec in_window, GLOBAL const Scale* RESTRICT per_grid, GLOBAL i64* sums) {
     if (ITEM >= runs || values[ITEM] == 0) return;
     const int word = places[ITEM] / WORD, bit = places[ITEM] % WORD, pixel = first_pixel(word, core) + bit;
@@ -120,12 +120,12 @@ KERNEL add_runs(GLOBAL const u32* RESTRICT values, GLOBAL const u32* RESTRICT pl
         ATOMIC_MAX64(&row[HIGHEST_AT + a], highest[3 - NDIM + a]);
     }
     for (int c = 0; c < CHANNELS; c++) {
-        GLOBAL const int* features = filtered + (i64)c * volume(field) + ravel(plus(at, in_field), field);
+        GLOBAL const int* features = filtered + (i64)c * volume(extended) + ravel(plus(at, in_extended), extended);
         GLOBAL const PIXEL* samples = pixels + (i64)ravel(plus(at, in_window), window) * CHANNELS + c;
         i64 feature = 0, limbs[VALUE_LIMBS + SQUARE_LIMBS] = {0};
         for (int y = 0; y < height; y++) {
             for (int x = 0; x < width; x++) {
-                feature += features[y * field.x + x];
+                feature += features[y * extended.x + x];
                 add_value(samples[(i64)(y * window.x + x) * CHANNELS], per_grid[c], limbs);
             }
         }
@@ -138,13 +138,13 @@ KERNEL add_runs(GLOBAL const u32* RESTRICT values, GLOBAL const u32* RESTRICT pl
 }
 
 // The links out of the core's last layer along z, then y, then x.
-KERNEL copy_crossings(GLOBAL const u8* RESTRICT links, Vec field, Vec in_field, Vec core, GLOBAL u8* RESTRICT crossings) {
+KERNEL copy_crossings(GLOBAL const u8* RESTRICT links, Vec extended, Vec in_extended, Vec core, GLOBAL u8* RESTRICT crossings) {
     int index = ITEM;
     for (int axis = 3 - AXES; axis < 3; axis++) {
         const Vec face = vec(axis == 0 ? 1 : core.z, axis == 1 ? 1 : core.y, axis == 2 ? 1 : core.x);
         if (index < volume(face)) {
-            Vec at = plus(plus(in_field, minus(core, face)), unravel(index, face));
-            crossings[ITEM] = links[ravel(at, field) * AXES + axis - (3 - AXES)];
+            Vec at = plus(plus(in_extended, minus(core, face)), unravel(index, face));
+            crossings[ITEM] = links[ravel(at, extended) * AXES + axis - (3 - AXES)];
             return;
         }
         index -= volume(face);

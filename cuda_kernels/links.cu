@@ -3,7 +3,7 @@
 //
 // A region is named by its first pixel, which indexes `nodes`. An edge's number is its index in `links`.
 //
-// Each group owns a tile of the field, and the stretch of `edges` that lists the tile's live edges; `counts` has their
+// Each group owns a tile of the extended box, and the stretch of `edges` that lists the tile's live edges; `counts` has their
 // number. A round is bound by scattered reads of nodes, so it matters that a node is one read and that a group's are near.
 
 #define NO_KEY (~(u64)0)

@@ -4,15 +4,15 @@
 KERNEL nearest_centre(GLOBAL const VALUE* RESTRICT points, int count, int features, int planar,
                       GLOBAL const Quad* RESTRICT centres, int clusters, GLOBAL int* RESTRICT labels,
                       GLOBAL SUM* RESTRICT distances) {
-    Batch batch;
-    load_batch(&batch, points, count, features, planar, GROUP);
-    SUM least[BATCH], sums[BATCH];
-    int nearest[BATCH];
-    measure(&batch, centres, 0, true, least);
+    HeldPoints held;
+    load_points(&held, points, count, features, planar, GROUP);
+    SUM least[POINTS], sums[POINTS];
+    int nearest[POINTS];
+    measure(&held, centres, 0, true, least);
     EACH_POINT(b) nearest[b] = 0;
 #pragma unroll 2
     for (int centre = 1; centre < clusters; centre++) {
-        measure(&batch, centres, centre, true, sums);
+        measure(&held, centres, centre, true, sums);
         EACH_POINT(b) {
             if (sums[b] < least[b]) least[b] = sums[b], nearest[b] = centre;
         }

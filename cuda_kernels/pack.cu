@@ -7,7 +7,7 @@
 #define WORD 32
 #define REACH 8  // how far to the right, in the row above, a label is looked for
 
-// Write the box of `shape` at `start` in a chunk to `at` in `labels`. `table` gives each part's label.
+// Write the box of `shape` at `start` in a chunk to `at` in `labels`. `table` gives each fragment's label.
 KERNEL paint_runs(GLOBAL const u32* RESTRICT starts, GLOBAL const int* RESTRICT first_runs, Vec words,
                   GLOBAL const u32* RESTRICT values, GLOBAL const u32* RESTRICT table, Vec start, Vec shape,
                   GLOBAL u32* RESTRICT labels, Vec whole, Vec at) {

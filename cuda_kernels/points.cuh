@@ -1,7 +1,7 @@
-// Compare points with references, which are centres or support vectors. Each thread holds BATCH points in registers,
+// Compare points with references, which are centres or support vectors. Each thread holds POINTS points in registers,
 // and all threads read the same reference at once, so one cached load feeds many products.
-// Constants: VALUE (the features' type), SUM (their sums' type), INTEGER (0 or 1), BATCH, and FEATURES, which is 0
-// where there are too many for registers. BATCH is then 1.
+// Constants: VALUE (the features' type), SUM (their sums' type), INTEGER (0 or 1), POINTS, and FEATURES, which is 0
+// where there are too many for registers. POINTS is then 1.
 
 #if INTEGER
 #define MULTIPLY_ADD(a, b, sum) ((SUM)(a) * (b) + (sum))
@@ -14,28 +14,28 @@ typedef struct ALIGNED(16) { VALUE at[4]; } Quad;
 
 typedef struct {
 #if FEATURES
-    VALUE at[BATCH][FEATURES];
+    VALUE at[POINTS][FEATURES];
 #else
     GLOBAL const VALUE* first;
     i64 stride;
     int features;
 #endif
-} Batch;
+} HeldPoints;
 
-#define EACH_POINT(b) _Pragma("unroll") for (int b = 0; b < BATCH; b++)
+#define EACH_POINT(b) _Pragma("unroll") for (int b = 0; b < POINTS; b++)
 
-FUNCTION int point_of(int group, int b) { return (group * BATCH + b) * THREADS + THREAD; }
+FUNCTION int point_of(int group, int b) { return (group * POINTS + b) * THREADS + THREAD; }
 
 // `points` is (feature, point) if `planar`, else (point, feature). A thread past the end takes the last point.
-FUNCTION void load_batch(Batch* batch, GLOBAL const VALUE* points, int count, int features, int planar, int group) {
+FUNCTION void load_points(HeldPoints* held, GLOBAL const VALUE* points, int count, int features, int planar, int group) {
     i64 stride = planar ? count : 1;
     EACH_POINT(b) {
         GLOBAL const VALUE* first = points + (i64)min(point_of(group, b), count - 1) * (planar ? 1 : features);
 #if FEATURES
 #pragma unroll
-        for (int f = 0; f < FEATURES; f++) batch->at[b][f] = first[f * stride];
+        for (int f = 0; f < FEATURES; f++) held->at[b][f] = first[f * stride];
 #else
-        batch->first = first, batch->stride = stride, batch->features = features;
+        held->first = first, held->stride = stride, held->features = features;
 #endif
     }
 }
@@ -45,7 +45,7 @@ FUNCTION SUM add_term(VALUE a, VALUE b, bool distance, SUM sum) {
 }
 
 // Each point's squared distance from a reference, or its dot product with it.
-FUNCTION void measure(const Batch* batch, GLOBAL const Quad* RESTRICT references, int reference, bool distance,
+FUNCTION void measure(const HeldPoints* held, GLOBAL const Quad* RESTRICT references, int reference, bool distance,
                       SUM* sums) {
     EACH_POINT(b) sums[b] = 0;
 #if FEATURES
@@ -56,14 +56,14 @@ FUNCTION void measure(const Batch* batch, GLOBAL const Quad* RESTRICT references
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             if (4 * q + i < FEATURES) {
-                EACH_POINT(b) sums[b] = add_term(batch->at[b][4 * q + i], quad.at[i], distance, sums[b]);
+                EACH_POINT(b) sums[b] = add_term(held->at[b][4 * q + i], quad.at[i], distance, sums[b]);
             }
         }
     }
 #else
-    GLOBAL const VALUE* row = (GLOBAL const VALUE*)(references + (i64)reference * ((batch->features + 3) / 4));
-    for (int f = 0; f < batch->features; f++) {
-        sums[0] = add_term(batch->first[f * batch->stride], row[f], distance, sums[0]);
+    GLOBAL const VALUE* row = (GLOBAL const VALUE*)(references + (i64)reference * ((held->features + 3) / 4));
+    for (int f = 0; f < held->features; f++) {
+        sums[0] = add_term(held->first[f * held->stride], row[f], distance, sums[0]);
     }
 #endif
 }

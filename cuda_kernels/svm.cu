@@ -32,13 +32,13 @@ FUNCTION VALUE kernel_value(VALUE sum, VALUE gamma, VALUE coef0, int degree, VAL
 // A thread holds columns, so that its stores join its neighbours'. A group writes `slice` rows.
 KERNEL kernel_matrix(GLOBAL const Quad* RESTRICT a, int rows, int slice, GLOBAL const VALUE* RESTRICT b, int columns,
                      int features, VALUE gamma, VALUE coef0, int degree, VALUE large, GLOBAL VALUE* RESTRICT matrix) {
-    int across = (columns + BATCH * THREADS - 1) / (BATCH * THREADS);
+    int across = (columns + POINTS * THREADS - 1) / (POINTS * THREADS);
     int group = GROUP % across, top = GROUP / across * slice;
-    Batch batch;
-    load_batch(&batch, b, columns, features, 0, group);
+    HeldPoints held;
+    load_points(&held, b, columns, features, 0, group);
     for (int row = top; row < min(top + slice, rows); row++) {
-        VALUE sums[BATCH];
-        measure(&batch, a, row, IS_RBF, sums);
+        VALUE sums[POINTS];
+        measure(&held, a, row, IS_RBF, sums);
         EACH_POINT(i) {
             int column = point_of(group, i);
             if (column < columns) matrix[(i64)row * columns + column] = kernel_value(sums[i], gamma, coef0, degree, large);
@@ -65,14 +65,14 @@ KERNEL predict_classes(GLOBAL const VALUE* RESTRICT points, int count, int featu
                        GLOBAL const int* RESTRICT ends, GLOBAL const VALUE* RESTRICT coefficients,
                        GLOBAL const VALUE* RESTRICT intercepts, VALUE gamma, VALUE coef0, int degree, VALUE large,
                        GLOBAL u8* RESTRICT classes) {
-    Batch batch;
-    load_batch(&batch, points, count, features, 1, GROUP);
-    VALUE decisions[PAIRS][BATCH];
+    HeldPoints held;
+    load_points(&held, points, count, features, 1, GROUP);
+    VALUE decisions[PAIRS][POINTS];
     for (int pair = 0; pair < PAIRS; pair++) {
         EACH_POINT(b) decisions[pair][b] = intercepts[pair];
     }
     for (int own = 0; own < CLASSES; own++) {
-        VALUE against[CLASSES - 1][BATCH];
+        VALUE against[CLASSES - 1][POINTS];
 #pragma unroll
         for (int o = 0; o < CLASSES - 1; o++) {
             EACH_POINT(b) against[o][b] = 0;
@@ -80,8 +80,8 @@ KERNEL predict_classes(GLOBAL const VALUE* RESTRICT points, int count, int featu
         int end = ends[own];
 #pragma unroll 2
         for (int v = own ? ends[own - 1] : 0; v < end; v++) {
-            VALUE values[BATCH];
-            measure(&batch, vectors, v, IS_RBF, values);
+            VALUE values[POINTS];
+            measure(&held, vectors, v, IS_RBF, values);
             EACH_POINT(b) values[b] = kernel_value(values[b], gamma, coef0, degree, large);
 #pragma unroll
             for (int o = 0; o < CLASSES - 1; o++) {

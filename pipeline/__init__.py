@@ -3,28 +3,29 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from pipeline.arrays import segment
-    from pipeline.errors import UserError
-    from pipeline.points import kernel_matrix, nearest_centers
-    from pipeline.results.result import Result
-    from pipeline.runner import run
+from pipeline.base.version import __version__
 
-__version__ = "0.1.0"
-__all__ = ["Result", "UserError", "kernel_matrix", "nearest_centers", "run", "segment"]
+if TYPE_CHECKING:
+    from pipeline.api.points import kernel_matrix, nearest_centers
+    from pipeline.api.run import run
+    from pipeline.api.segment import segment
+    from pipeline.base.errors import UserError
+    from pipeline.results.result import Result
+
+__all__ = ["Result", "UserError", "__version__", "kernel_matrix", "nearest_centers", "run", "segment"]
 
 # Imported on first use, so that `--help` and `info` load no Dask, numba or CuPy.
-_HOMES = {
+_MODULES = {
     "Result": "results.result",
-    "UserError": "errors",
-    "kernel_matrix": "points",
-    "nearest_centers": "points",
-    "run": "runner",
-    "segment": "arrays",
+    "UserError": "base.errors",
+    "kernel_matrix": "api.points",
+    "nearest_centers": "api.points",
+    "run": "api.run",
+    "segment": "api.segment",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
-    return getattr(import_module(f"pipeline.{_HOMES[name]}"), name)
+    return getattr(import_module(f"pipeline.{_MODULES[name]}"), name)

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from pipeline.backends import get_backend
-from pipeline.errors import UserError
+from pipeline.base.errors import UserError
 
 
 def open_backend(kind):

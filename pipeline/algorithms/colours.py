@@ -3,7 +3,7 @@
 import numpy as np
 
 from pipeline.algorithms.features import Pixels
-from pipeline.compiled import inline, jit
+from pipeline.base.jit import inline, jit
 
 CODES = 2**24
 

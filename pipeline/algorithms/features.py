@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from pipeline.algorithms import luv
-from pipeline.errors import UserError
+from pipeline.base.errors import UserError
 
 Space = Literal["luv", "scaled", "raw"]
 Range = tuple[float, float]

@@ -17,7 +17,7 @@ from pipeline.algorithms.features import MASKED
 from pipeline.algorithms.sampling import lowest, priorities
 
 if TYPE_CHECKING:
-    from pipeline.backends.base import Backend, DeviceArray
+    from pipeline.algorithms.backend import Backend, DeviceArray
 
 LIMBS, LIMB_BITS = 3, 21  # a weight of 2**40 times a limb fits int64
 SUMS_AT = 1 + LIMBS
@@ -25,7 +25,7 @@ SAMPLE = 2**15  # points that the first centres are chosen from
 
 
 @dataclass(frozen=True)
-class Points:
+class PointSet:
     """One part of the points, on a device."""
 
     features: "DeviceArray"  # int32 with the channel first, and MASKED in channel 0 where a point does not count
@@ -34,7 +34,7 @@ class Points:
 
 
 # Given a step for one part and a way to combine two of its results, it gives the result for all parts.
-Fold = Callable[[Callable[["Backend", Points], Any], Callable[[Any, Any], Any]], Any]
+Fold = Callable[[Callable[["Backend", PointSet], Any], Callable[[Any, Any], Any]], Any]
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Sample:
     features: np.ndarray  # (point, channel)
 
     @classmethod
-    def draw(cls, backend: "Backend", points: Points, seed: int) -> "Sample":
+    def draw(cls, backend: "Backend", points: PointSet, seed: int) -> "Sample":
         features, numbers = _on_host(backend, points), points.numbers()
         weights = np.ones(len(numbers), np.int64) if points.weights is None else backend.to_host(points.weights)
         places = np.flatnonzero(features[0] != MASKED)
@@ -129,16 +129,16 @@ def dark_to_light(centres: np.ndarray, table: np.ndarray, lightness_first: bool)
     return np.pad(used, ((0, len(centres) - len(used)), (0, 0)), mode="edge")
 
 
-def _on_host(backend: "Backend", points: Points) -> np.ndarray:
+def _on_host(backend: "Backend", points: PointSet) -> np.ndarray:
     features = backend.to_host(points.features)
     return features.reshape(len(features), -1)
 
 
-def _tally(backend: "Backend", points: Points, centres: np.ndarray) -> np.ndarray:
+def _tally(backend: "Backend", points: PointSet, centres: np.ndarray) -> np.ndarray:
     return backend.tally(points.features, points.weights, centres)
 
 
-def _farthest(backend: "Backend", points: Points, centres: np.ndarray) -> tuple[int, ...]:
+def _farthest(backend: "Backend", points: PointSet, centres: np.ndarray) -> tuple[int, ...]:
     """The largest distance, and then the features, which settle a tie."""
     features = _on_host(backend, points)
     distances = backend.to_host(backend.nearest(points.features, centres, planar=True)[1])

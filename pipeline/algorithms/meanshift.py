@@ -8,7 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from pipeline.geometry import Vec, ceil_div, vec
+from pipeline.base.geometry import Vec, ceil_div, vec
 
 SUBPIXELS = 16  # positions and radii are in 1/16 pixel
 RANGE_STEPS = 64  # feature steps in one range radius

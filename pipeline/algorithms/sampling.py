@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pipeline.geometry import Box, Vec
+from pipeline.base.geometry import Box, Vec
 
 
 def raster_indices(box: Box, shape: Vec) -> np.ndarray:
@@ -32,7 +32,7 @@ def lowest(keys: np.ndarray, numbers: np.ndarray, count: int) -> np.ndarray:
     return near[np.lexsort((numbers[near], keys[near]))[:count]]
 
 
-def in_turns(groups: np.ndarray, keys: np.ndarray, count: int) -> np.ndarray:
+def round_robin(groups: np.ndarray, keys: np.ndarray, count: int) -> np.ndarray:
     """The places of `count` items, taken from each group in turn, and within a group by key.
 
     Taking them from parts of the items, and then from all that the parts gave, comes to the same.

@@ -29,7 +29,7 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class Machine:
+class SvmWeights:
     """Each pair of classes has a vote, which goes to the lower class if its decision is above 0. The first class with
     the most votes wins. Pairs are in the order (0, 1), (0, 2), ... (1, 2), ...
     """
@@ -43,7 +43,7 @@ class Machine:
     intercepts: np.ndarray  # for each pair
 
     @classmethod
-    def of(cls, svc: Any, offsets: np.ndarray, scales: np.ndarray) -> "Machine":
+    def of(cls, svc: Any, offsets: np.ndarray, scales: np.ndarray) -> "SvmWeights":
         """From a fitted `sklearn.svm.SVC` whose gamma is a number."""
         kernel = Kernel(svc.kernel, float(svc.gamma), float(svc.coef0), int(svc.degree))
         sign = -1 if len(svc.classes_) == 2 else 1  # scikit-learn turns libsvm's sign round for two classes

@@ -9,10 +9,10 @@ import pkgutil
 import sys
 from collections.abc import Sequence
 
-from pipeline import __version__
+from pipeline.base.errors import RunError, UserError
+from pipeline.base.version import __version__
 from pipeline.cli import commands
 from pipeline.cli.signals import Signalled, signals_as_errors
-from pipeline.errors import RunError, UserError
 
 
 class _Formatter(logging.Formatter):

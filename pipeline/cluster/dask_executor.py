@@ -13,12 +13,13 @@ from typing import Any
 
 from distributed import Client, Future, KilledWorker
 
-from pipeline.backends.device import DeviceChoice, Hardware
+from pipeline.base.device import DeviceChoice, Hardware
+from pipeline.base.errors import RunError, SetupError, UserError
+from pipeline.base.stage_titles import title
 from pipeline.cluster.launch import Launcher
 from pipeline.cluster.worker import probe, run_task
-from pipeline.errors import RunError, SetupError, UserError
 
-BATCH = 1024  # tasks that are sent at once; no more than two batches are ever unfinished
+SENT_AT_ONCE = 1024  # tasks that are sent at once; no more than two batches are ever unfinished
 
 
 class DaskExecutor:
@@ -36,25 +37,25 @@ class DaskExecutor:
         return dataclasses.replace(found, workers=expected)
 
     def map(
-        self, stage: str, task: Callable[[Any, Any], Any], job: Any, items: Sequence[Any]
+        self, stage: str, task: Callable[[Any, Any], Any], context: Any, items: Sequence[Any]
     ) -> Iterator[tuple[Any, Any]]:
-        call, token = partial(_guarded, task, job), uuid.uuid4().hex
+        call, token = partial(_guarded, task, context), uuid.uuid4().hex
         waiting = enumerate(items)
         running: dict[Future, Any] = {}
         finished: queue.SimpleQueue[Future] = queue.SimpleQueue()
-        shown: deque[Future] = deque(maxlen=16 * BATCH)  # a progress bar counts only the tasks that are held
+        shown: deque[Future] = deque(maxlen=16 * SENT_AT_ONCE)  # a progress bar counts only the tasks that are held
         try:
             while True:
-                if len(running) <= BATCH and (batch := dict(itertools.islice(waiting, BATCH))):
+                if len(running) <= SENT_AT_ONCE and (sent := dict(itertools.islice(waiting, SENT_AT_ONCE))):
                     # The dashboard groups tasks by the first part of their key.
-                    keys = [(f"{stage}-{token}", place) for place in batch]
-                    futures = self.client.map(call, list(batch.values()), key=keys, pure=False)
-                    for future, item in zip(futures, batch.values(), strict=True):
+                    keys = [(f"{title(stage)}-{token}", place) for place in sent]
+                    futures = self.client.map(call, list(sent.values()), key=keys, pure=False)
+                    for future, item in zip(futures, sent.values(), strict=True):
                         running[future] = item
                         future.add_done_callback(finished.put)
                 if not running:
                     return
-                future = self._patiently(finished.get, 1)
+                future = self._wait_for_workers(finished.get, 1)
                 result = self._result(future, stage)
                 yield running.pop(future), result
                 shown.append(future)
@@ -64,7 +65,7 @@ class DaskExecutor:
             for future in shown:
                 future.release()
 
-    def _patiently(self, wait: Callable[..., Any], seconds: float) -> Any:
+    def _wait_for_workers(self, wait: Callable[..., Any], seconds: float) -> Any:
         """Wait for as long as there are workers, or there may yet be, and look at them every so many seconds."""
         last_seen = time.monotonic()
         while True:
@@ -84,9 +85,11 @@ class DaskExecutor:
 
     def _result(self, future: Future, stage: str) -> Any:
         try:
-            result = self._patiently(future.result, 10)  # if its worker has just died, the task runs again
+            result = self._wait_for_workers(future.result, 10)  # if its worker has just died, the task runs again
         except KilledWorker as error:
-            raise RunError(f"a {stage} task killed each worker that ran it: try a lower compute.chunk") from error
+            raise RunError(
+                f"a task of the stage '{title(stage)}' killed each worker that ran it: try a lower compute.chunk"
+            ) from error
         if isinstance(result, _Refusal):
             raise result.error
         return result
@@ -102,9 +105,9 @@ class _Refusal:
     error: Exception
 
 
-def _guarded(task: Callable[[Any, Any], Any], job: Any, item: Any) -> Any:
+def _guarded(task: Callable[[Any, Any], Any], context: Any, item: Any) -> Any:
     try:
-        return run_task(task, job, item)
+        return run_task(task, context, item)
     except (UserError, OSError) as error:
         error.__cause__ = error.__context__ = None
         return _Refusal(error.with_traceback(None))

@@ -6,9 +6,11 @@ from functools import partial
 from typing import Any, Protocol
 
 from pipeline.backends import get_backend
-from pipeline.backends.device import DeviceChoice, Hardware
-from pipeline.cluster.resources import allowed_cores, allowed_memory
-from pipeline.crew import Crew
+from pipeline.base.device import DeviceChoice, Hardware
+from pipeline.base.idle_threads import IdleThreads
+from pipeline.base.machine import allowed_cores, allowed_memory
+from pipeline.base.progress import Progress
+from pipeline.base.stage_titles import title
 
 
 class Executor(Protocol):
@@ -16,7 +18,7 @@ class Executor(Protocol):
         """What the workers have. `auto` is decided there."""
 
     def map(
-        self, stage: str, task: Callable[[Any, Any], Any], job: Any, items: Sequence[Any]
+        self, stage: str, task: Callable[[Any, Any], Any], context: Any, items: Sequence[Any]
     ) -> Iterator[tuple[Any, Any]]:
         """Each item with `task(job, item)`, in any order. A task's error is raised here."""
 
@@ -29,7 +31,23 @@ class ThreadExecutor:
         return Hardware(get_backend(choice).device, self._threads, allowed_memory())
 
     def map(
-        self, stage: str, task: Callable[[Any, Any], Any], job: Any, items: Sequence[Any]
+        self, stage: str, task: Callable[[Any, Any], Any], context: Any, items: Sequence[Any]
     ) -> Iterator[tuple[Any, Any]]:
         with ThreadPoolExecutor(self._threads, stage) as pool:
-            yield from zip(items, pool.map(partial(Crew(self._threads).run, task, job), items), strict=True)
+            yield from zip(items, pool.map(partial(IdleThreads(self._threads).run, task, context), items), strict=True)
+
+
+def map_with_progress(
+    executor: Executor,
+    stage: str,
+    task: Callable[[Any, Any], Any],
+    context: Any,
+    items: Sequence[Any],
+    pixels: Callable[[Any], int] | None = None,
+) -> Iterator[tuple[Any, Any]]:
+    """`executor.map` under a progress bar. `pixels` weighs an item for the bar, which otherwise counts tasks."""
+    weigh = pixels or (lambda _: 1)
+    with Progress(title(stage), sum(map(weigh, items)), "px" if pixels else "task") as progress:
+        for item, result in executor.map(stage, task, context, items):
+            progress.advance(weigh(item))
+            yield item, result

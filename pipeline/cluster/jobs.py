@@ -16,12 +16,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pipeline.base.errors import SetupError
 from pipeline.cluster.launch import NODE, NODE_ENVIRONMENT, Launcher, import_path
 from pipeline.config.base import absolute
 from pipeline.config.compute import ClusterConfig
-from pipeline.errors import SetupError
 
 log = logging.getLogger(__name__)
+
+_GPU_DIRECTIVES = {"slurm": "--gres=gpu:{}", "sge": "-l gpu={}", "lsf": '-gpu "num={}"'}
 
 
 def _job_class(kind: str) -> Any:
@@ -39,7 +41,7 @@ def _job_class(kind: str) -> Any:
     return getattr(importlib.import_module(f"dask_jobqueue.{kind}"), f"{kind.upper()}Job")
 
 
-def make_job(cluster: ClusterConfig, orders_file: str) -> Any:
+def make_job(cluster: ClusterConfig, spec_file: str) -> Any:
     """A job that runs one node. Its script holds the path of the orders, never the credentials that are in them."""
     from dask.utils import parse_bytes
 
@@ -47,15 +49,19 @@ def make_job(cluster: ClusterConfig, orders_file: str) -> Any:
     megabytes = math.ceil(parse_bytes(cluster.memory) / 2**20)
     options: dict[str, Any] = {"account" if kind in ("slurm", "pbs") else "project": cluster.account}
     if kind == "slurm":
-        ours = [f"-o {shlex.quote(logs.replace('%', '%%') + '/job-%j.log')}", *[f"--gres=gpu:{gpus}"] * bool(gpus)]
+        ours = [f"-o {shlex.quote(logs.replace('%', '%%') + '/job-%j.log')}"]
     elif kind == "pbs":
         ours = [f"-o {shlex.quote(logs + '/')}", "-j oe"]
-        options["resource_spec"] = f"select=1:ncpus={cluster.cores}:mem={megabytes}mb" + f":ngpus={gpus}" * bool(gpus)
+        options["resource_spec"] = f"select=1:ncpus={cluster.cores}:mem={megabytes}mb"
+        if gpus:
+            options["resource_spec"] += f":ngpus={gpus}"
     elif kind == "sge":
-        ours = [f"-o {shlex.quote(logs + '/')}", f"-pe smp {cluster.cores}", *[f"-l gpu={gpus}"] * bool(gpus)]
+        ours = [f"-o {shlex.quote(logs + '/')}", f"-pe smp {cluster.cores}"]
         options["resource_spec"] = f"m_mem_free={math.ceil(megabytes / cluster.cores)}M"
     else:
-        ours = [f"-o {shlex.quote(logs + '/job-%J.log')}", *[f'-gpu "num={gpus}"'] * bool(gpus)]
+        ours = [f"-o {shlex.quote(logs + '/job-%J.log')}"]
+    if gpus and kind in _GPU_DIRECTIVES:
+        ours.append(_GPU_DIRECTIVES[kind].format(gpus))
     # LSF's walltime has no seconds.
     walltime = ":".join(cluster.walltime.split(":")[:2]) if kind == "lsf" else cluster.walltime
     environment = NODE_ENVIRONMENT | ({"PYTHONPATH": path} if (path := import_path()) else {})
@@ -69,7 +75,7 @@ def make_job(cluster: ClusterConfig, orders_file: str) -> Any:
         queue=cluster.queue,
         walltime=walltime,
         python=f"exec {shlex.quote(sys.executable)} -P",
-        worker_command=f"{NODE} {shlex.quote(orders_file)}",
+        worker_command=f"{NODE} {shlex.quote(spec_file)}",
         job_script_prologue=[f"export {name}={shlex.quote(value)}" for name, value in environment.items()]
         + list(cluster.prologue),
         job_extra_directives=[line for line in ours if not any(skip in line for skip in cluster.skip_directives)]
@@ -80,29 +86,29 @@ def make_job(cluster: ClusterConfig, orders_file: str) -> Any:
 
 
 class JobLauncher(Launcher):
-    def __init__(self, cluster: ClusterConfig, orders: dict[str, Any]) -> None:
-        super().__init__(orders, cluster.jobs)
+    def __init__(self, cluster: ClusterConfig, node_spec: dict[str, Any]) -> None:
+        super().__init__(node_spec, cluster.jobs)
         self._cluster = cluster
         self._folder = absolute(cluster.logs)
         self.logs = f"the logs in {self._folder}"
         self._jobs: list[Any] = []
-        self._orders_file: str | None = None
+        self._spec_file: str | None = None
         # Signals interrupt only the main thread. On this one a submission always ends, and is cancelled after it.
-        self._desk = ThreadPoolExecutor(1)
+        self._submitter = ThreadPoolExecutor(1)
 
     def start(self, contact: dict[str, str]) -> None:
         try:
             Path(self._folder).mkdir(parents=True, exist_ok=True)
-            handle, self._orders_file = tempfile.mkstemp(".json", ".orders-", self._folder)  # for its owner alone
+            handle, self._spec_file = tempfile.mkstemp(".json", ".node-spec-", self._folder)  # for its owner alone
         except OSError as error:
             raise SetupError(f"cannot write to cluster.logs {self._folder}: {error.strerror}") from error
         with os.fdopen(handle, "w") as file:
-            file.writelines(json.dumps(message) + "\n" for message in (self.orders, contact))
+            file.writelines(json.dumps(message) + "\n" for message in (self.node_spec, contact))
         for _ in range(self._cluster.jobs):
-            job = make_job(self._cluster, self._orders_file)
+            job = make_job(self._cluster, self._spec_file)
             self._jobs.append(job)
             try:
-                self._desk.submit(asyncio.run, job.start()).result()
+                self._submitter.submit(asyncio.run, job.start()).result()
             except OSError as error:
                 raise SetupError(
                     f"cluster.kind is {self._cluster.kind}, but {job.submit_command} cannot run: {error}"
@@ -114,8 +120,8 @@ class JobLauncher(Launcher):
 
     def stop(self) -> None:
         for job in self._jobs:
-            self._desk.submit(asyncio.run, job.close())
-        self._desk.shutdown()
-        if self._orders_file:
+            self._submitter.submit(asyncio.run, job.close())
+        self._submitter.shutdown()
+        if self._spec_file:
             with suppress(FileNotFoundError):
-                os.unlink(self._orders_file)
+                os.unlink(self._spec_file)

@@ -10,9 +10,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from pipeline.cluster.resources import lay_out
+from pipeline.base.errors import RunError, SetupError
+from pipeline.cluster.resources import plan_workers
 from pipeline.config.compute import ClusterConfig, ComputeConfig
-from pipeline.errors import RunError, SetupError
 
 LOOPBACK = "127.0.0.1"
 NODE = "pipeline.cluster.node"
@@ -31,8 +31,8 @@ NODE_ENVIRONMENT = {
 class Launcher(ABC):
     """`orders` is what a node is told, as JSON: how to lay out its workers, and then where and how to connect."""
 
-    def __init__(self, orders: dict[str, Any], nodes: int = 1, remote: bool = True) -> None:
-        self.orders = orders
+    def __init__(self, node_spec: dict[str, Any], nodes: int = 1, remote: bool = True) -> None:
+        self.node_spec = node_spec
         self.nodes = nodes
         self.remote = remote
         self.logs = "the lines above"
@@ -53,8 +53,8 @@ class Launcher(ABC):
 class ProcessLauncher(Launcher):
     """A child process that is a node, or starts them. They end when its standard input does, so also with us."""
 
-    def __init__(self, prefix: list[str], orders: dict[str, Any], nodes: int = 1, remote: bool = True) -> None:
-        super().__init__(orders, nodes, remote)
+    def __init__(self, prefix: list[str], node_spec: dict[str, Any], nodes: int = 1, remote: bool = True) -> None:
+        super().__init__(node_spec, nodes, remote)
         self._command = [*prefix, sys.executable, "-P", "-m", NODE]
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -67,7 +67,7 @@ class ProcessLauncher(Launcher):
             )
         except OSError as error:
             raise SetupError(f"cannot run {self._command[0]}, which cluster.kind needs: {error.strerror}") from error
-        self._send(self.orders)
+        self._send(self.node_spec)
 
     def start(self, contact: dict[str, str]) -> None:
         self._send(contact)
@@ -100,23 +100,23 @@ def import_path() -> str:
 
 def choose_launcher(compute: ComputeConfig, cluster: ClusterConfig, large: bool) -> Launcher | None:
     """None where no node is needed: the scheduler is another's, or one worker in this process will do."""
-    orders = {"compute": compute.model_dump(mode="json"), "large": large, "interface": cluster.interface}
+    node_spec = {"compute": compute.model_dump(mode="json"), "large": large, "interface": cluster.interface}
     if cluster.kind == "external":
         return None
     if cluster.kind == "local":
-        slots = lay_out(compute, large)
+        slots = plan_workers(compute, large)
         if len(slots) == 1 or not hasattr(os, "fork"):
             return None
-        orders |= {"interface": None, "slots": [asdict(slot) for slot in slots]}
-        return ProcessLauncher([], orders, remote=False)
+        node_spec |= {"interface": None, "slots": [asdict(slot) for slot in slots]}
+        return ProcessLauncher([], node_spec, remote=False)
     if cluster.kind == "allocation":
         if "SLURM_JOB_NUM_NODES" not in os.environ:
             raise SetupError("cluster.kind is allocation, but this is no SLURM job: run it under sbatch or salloc")
         nodes = os.environ["SLURM_JOB_NUM_NODES"]
         tasks = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--input=all", "--kill-on-bad-exit=0"]
         return ProcessLauncher(
-            ["srun", *tasks, "--whole", "--overlap", "--cpu-bind=none", "--export=ALL"], orders, int(nodes)
+            ["srun", *tasks, "--whole", "--overlap", "--cpu-bind=none", "--export=ALL"], node_spec, int(nodes)
         )
     from pipeline.cluster.jobs import JobLauncher
 
-    return JobLauncher(cluster, orders | {"cores": cluster.cores})
+    return JobLauncher(cluster, node_spec | {"cores": cluster.cores})

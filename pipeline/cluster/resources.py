@@ -1,31 +1,19 @@
-"""The cores, memory and GPUs that this process is allowed, which on a shared node are less than the machine's."""
+"""The GPUs that this process may use, and how a machine's cores and GPUs are divided among its workers."""
 
 import os
-import sys
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
-from pipeline.backends.device import OPENCL_DEVICE, Device, Hardware
+from pipeline.base.device import OPENCL_DEVICE, Device, Hardware
+from pipeline.base.machine import allowed_cores, allowed_memory
 from pipeline.config.compute import ComputeConfig
 
 _THREADS_ON_A_GPU = 4  # for each worker; more of them lose time in passing the GIL round while they decode tiles
 _GPU_BYTES = 8 * 2**30  # the least that is worth a worker of its own
 
 
-def allowed_cores() -> int:
-    from dask.system import cpu_count
-
-    return min(cpu_count(), int(os.environ.get("SLURM_CPUS_ON_NODE", sys.maxsize)))
-
-
-def allowed_memory() -> int:
-    from distributed.system import memory_limit
-
-    return min(memory_limit(), int(os.environ.get("SLURM_MEM_PER_NODE", 0)) * 2**20 or sys.maxsize)
-
-
 @dataclass(frozen=True)
-class Slot:
+class WorkerSlot:
     """One worker's place on a machine."""
 
     environment: dict[str, str]  # gives it its device
@@ -33,7 +21,7 @@ class Slot:
     on_device: int  # the workers that share its device
     on_machine: int
 
-    def share(self, device: Device) -> Hardware:
+    def hardware(self, device: Device) -> Hardware:
         memory = device.memory and device.memory // self.on_device
         return Hardware(
             replace(device, memory=memory), self.threads, allowed_memory() // self.on_machine, self.on_machine
@@ -75,7 +63,7 @@ def _opencl_gpus() -> dict[str, int]:
     return {str(number): device.global_mem_size for number, device in enumerate(list_devices(gpu_only=True))}
 
 
-def lay_out(compute: ComputeConfig, large: bool, cores: int | None = None) -> list[Slot]:
+def plan_workers(compute: ComputeConfig, large: bool, cores: int | None = None) -> list[WorkerSlot]:
     """This machine's workers: one for the CPU, or for each GPU one, and several if the work is `large`."""
     cores = cores or allowed_cores()
     variable, gpus = "CUDA_VISIBLE_DEVICES", cuda_gpus() if compute.device in ("auto", "cuda") else {}
@@ -92,5 +80,5 @@ def lay_out(compute: ComputeConfig, large: bool, cores: int | None = None) -> li
     for number in range(count):
         threads = max(len(range(number, cores, count)), 1) if compute.threads == "auto" else compute.threads
         device = number % len(devices)
-        slots.append(Slot(devices[device], threads, len(range(device, count, len(devices))), count))
+        slots.append(WorkerSlot(devices[device], threads, len(range(device, count, len(devices))), count))
     return slots

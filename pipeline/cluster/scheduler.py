@@ -11,12 +11,13 @@ import dask
 from distributed import Client, Scheduler, Security, SpecCluster, performance_report
 from distributed.utils import get_ip, get_ip_interface
 
+from pipeline.base.errors import SetupError
+from pipeline.base.machine import allowed_cores
 from pipeline.cluster.dask_executor import DaskExecutor
 from pipeline.cluster.launch import LOOPBACK, Launcher
-from pipeline.cluster.resources import Slot, allowed_cores
+from pipeline.cluster.resources import WorkerSlot
 from pipeline.cluster.worker import SETTINGS, SlotWorker, warm_up
 from pipeline.config.compute import ClusterConfig, ComputeConfig
-from pipeline.errors import SetupError
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +70,7 @@ def _start(compute: ComputeConfig, cluster: ClusterConfig, launcher: Launcher | 
     if launcher is None:  # tasks stay in this process, so there is no port to guard
         warm_up(compute.device)
         security, network = Security(), {"protocol": "inproc"}
-        slot = Slot({}, allowed_cores() if compute.threads == "auto" else compute.threads, 1, 1)
+        slot = WorkerSlot({}, allowed_cores() if compute.threads == "auto" else compute.threads, 1, 1)
         workers[0] = {"cls": SlotWorker, "options": {"slot": slot, "security": security, **network}}
     else:
         security, network = (

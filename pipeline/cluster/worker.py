@@ -8,11 +8,12 @@ from typing import Any
 from distributed import Worker, get_worker
 
 from pipeline.backends import get_backend
-from pipeline.backends.device import DeviceChoice, Hardware
+from pipeline.base.device import DeviceChoice, Hardware
+from pipeline.base.errors import UserError
+from pipeline.base.idle_threads import IdleThreads
+from pipeline.base.machine import allowed_memory
 from pipeline.cluster.launch import LOOPBACK
-from pipeline.cluster.resources import Slot, allowed_memory
-from pipeline.crew import Crew
-from pipeline.errors import UserError
+from pipeline.cluster.resources import WorkerSlot
 
 SETTINGS = {
     "distributed.worker.profile.enabled": False,  # the sampling profiler takes the GIL a hundred times a second
@@ -25,9 +26,9 @@ SETTINGS = {
 class SlotWorker(Worker):
     """Tasks keep nothing in it, so it has nothing to spill, and pausing it at a memory limit would free nothing."""
 
-    def __init__(self, address: str, slot: Slot, **options: Any) -> None:
+    def __init__(self, address: str, slot: WorkerSlot, **options: Any) -> None:
         super().__init__(address, nthreads=slot.threads, memory_limit=0, dashboard_address=f"{LOOPBACK}:0", **options)
-        self.slot, self.crew = slot, Crew(slot.threads)
+        self.slot, self.idle_threads = slot, IdleThreads(slot.threads)
 
 
 def warm_up(choice: DeviceChoice) -> None:
@@ -38,7 +39,7 @@ def warm_up(choice: DeviceChoice) -> None:
             get_backend(choice)
 
     threading.Thread(target=open_device).start()
-    from pipeline.compiled import load_numba
+    from pipeline.base.jit import load_numba
 
     load_numba()
 
@@ -46,12 +47,12 @@ def warm_up(choice: DeviceChoice) -> None:
 def run_task(task: Callable[..., Any], *arguments: Any) -> Any:
     """Only our own workers lend their idle threads: another's may be running tasks that we do not see."""
     worker = get_worker()
-    return worker.crew.run(task, *arguments) if isinstance(worker, SlotWorker) else task(*arguments)
+    return worker.idle_threads.run(task, *arguments) if isinstance(worker, SlotWorker) else task(*arguments)
 
 
 def probe(choice: DeviceChoice, _: object) -> Hardware:
     """A task: what falls to the worker that runs it."""
     worker, device = get_worker(), get_backend(choice).device
     if isinstance(worker, SlotWorker):
-        return worker.slot.share(device)
+        return worker.slot.hardware(device)
     return Hardware(device, worker.state.nthreads, worker.memory_manager.memory_limit or allowed_memory())

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
-from pipeline.errors import UserError
+from pipeline.base.errors import UserError
 
 SAMPLE_PREFIX = "sample:"
 

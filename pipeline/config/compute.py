@@ -5,9 +5,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from pipeline.backends.device import DeviceChoice
+from pipeline.base.device import DeviceChoice
+from pipeline.base.limits import MIN_CHUNK
 from pipeline.config.base import Auto, Count, Index, OutputPath, Positive, Section
-from pipeline.limits import MIN_CHUNK
 
 
 def _one_line(value: object) -> object:

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML, YAMLError
 
+from pipeline.base.errors import UserError
 from pipeline.config.base import absolute
 from pipeline.config.input import TISSUE
 from pipeline.config.schema import Config
-from pipeline.errors import UserError
 
 Model = TypeVar("Model", bound=BaseModel)
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]

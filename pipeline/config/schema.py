@@ -4,11 +4,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
+from pipeline.base.limits import MAX_MIN_SIZE, MAX_RADIUS
 from pipeline.config.base import Auto, Index, InputPath, Number, OutputPath, Positive, Section, stem
 from pipeline.config.compute import ClusterConfig, ComputeConfig
 from pipeline.config.input import InputConfig, MaskSetting
 from pipeline.config.learning import KMeansConfig, SvmConfig
-from pipeline.limits import MAX_MIN_SIZE, MAX_RADIUS
 
 STAGES = ("meanshift", "kmeans", "svm")
 STEM = "{stem}"

@@ -8,10 +8,12 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from pipeline.errors import UserError
-from pipeline.export.part import Options, Part
-from pipeline.files import PARTIAL
-from pipeline.results.result import TABLE, Result
+from pipeline.base.errors import UserError
+from pipeline.base.files import PARTIAL
+from pipeline.base.machine import allowed_cores
+from pipeline.export.cutout import Cutout, Options
+from pipeline.results.layers import Layer
+from pipeline.results.result import Result
 
 # Each ending's module. It has `write(part, path)`, which returns a few words on what it wrote.
 _WRITERS = {
@@ -22,7 +24,7 @@ _WRITERS = {
 }
 
 
-def export(result: Result, layer: str, to: Path, options: Options) -> str:
+def export(result: Result, layer: Layer, to: Path, options: Options) -> str:
     """The file appears whole or not at all. Returns a few words on what it holds."""
     name = next((name for ending, name in _WRITERS.items() if to.name.lower().endswith(ending)), None)
     if name is None:
@@ -30,14 +32,14 @@ def export(result: Result, layer: str, to: Path, options: Options) -> str:
     if name in ("tiff", "table"):
         if options.simplify or options.split or options.min_hole:
             raise UserError(f"--simplify, --min-hole and --split are for outlines, which {to} does not hold")
-        if options.min_area and layer != "regions":
+        if options.min_area and not layer.numbered:
             raise UserError(f"--min-area is for regions or outlines, and {to} would hold neither")
     _check_target(result, to)
     writer = import_module(f"{__name__}.{name}")
     if name == "geopackage" and to.exists():
-        writer.check_replaceable(to, layer)
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-        part = Part(result, layer, options, pool.map)
+        writer.check_replaceable(to, layer.name)
+    with ThreadPoolExecutor(min(allowed_cores(), 16)) as pool:
+        cutout = Cutout(result, layer, options, pool.map)
         try:
             to.parent.mkdir(parents=True, exist_ok=True)
             staging = tempfile.TemporaryDirectory(PARTIAL, ".", to.parent)  # GDAL goes by a file's name
@@ -45,15 +47,15 @@ def export(result: Result, layer: str, to: Path, options: Options) -> str:
             raise UserError(f"cannot write {to}: {error.strerror}") from error
         with staging as folder:
             try:
-                written = writer.write(part, Path(folder, to.name))
+                written = writer.write(cutout, Path(folder, to.name))
             except pa.ArrowInvalid as error:
-                raise UserError(f"{result.path / TABLE} is damaged: {error}") from error
+                raise UserError(f"{layer.table_path(result.path)} is damaged: {error}") from error
             os.replace(Path(folder, to.name), to)
     return written
 
 
 def _check_target(result: Result, to: Path) -> None:
-    config = result.summary["config"]
+    config = result.record.config
     inputs = (config["input"]["path"], config.get("mask"), config.get("svm", {}).get("annotations"))
     if str(to.resolve()) in inputs:
         raise UserError(f"{to} is an input of the run in {result.path}: choose another name")

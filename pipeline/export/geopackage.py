@@ -8,15 +8,16 @@ import numpy as np
 import pyarrow as pa
 import shapely
 
-from pipeline.errors import UserError
-from pipeline.export.features import Batch, column_names, features, named_by
-from pipeline.export.part import Part
+from pipeline.base.errors import UserError
+from pipeline.base.extras import require
+from pipeline.export.cutout import Cutout
+from pipeline.export.outlines import Outlines, column_names, named_by, trace_outlines
+from pipeline.results.layers import CLASSES
 from pipeline.results.legend import legend
-from pipeline.sources.formats import geo_module
 
 
 def check_replaceable(path: Path, layer: str) -> None:
-    pyogrio = geo_module("pyogrio", "a GeoPackage")
+    pyogrio = require("pyogrio", "a GeoPackage")
     try:
         others = [name for name, _ in pyogrio.list_layers(path) if name != layer]
     except pyogrio.errors.DataSourceError:
@@ -25,29 +26,32 @@ def check_replaceable(path: Path, layer: str) -> None:
         raise UserError(f"{path} holds the layer {others[0]}, which would be lost: choose another name")
 
 
-def write(part: Part, path: Path) -> str:
-    pyogrio = geo_module("pyogrio", "a GeoPackage")
-    key, layer = named_by(part)
-    names = {value: category.name for value, category in legend(part.result.summary, layer).items()}
-    floats = [name for name, dtype in part.rows.dtypes.items() if dtype.kind == "f"] if part.layer == "regions" else []
-    fields = {name: pa.float64() if name in floats else pa.int64() for name in column_names(part)}
-    fields |= {"class_name": pa.string()} if layer == "classes" else {}
-    fields |= {"z": pa.int64()} if part.image.ndim == 3 else {}
+def write(cutout: Cutout, path: Path) -> str:
+    pyogrio = require("pyogrio", "a GeoPackage")
+    key, layer = named_by(cutout)
+    names = {value: category.name for value, category in legend(cutout.result.record, layer).items()}
+    floats = [name for name, dtype in cutout.rows.dtypes.items() if dtype.kind == "f"] if cutout.layer.numbered else []
+    fields = {name: pa.float64() if name in floats else pa.int64() for name in column_names(cutout)}
+    fields |= {"class_name": pa.string()} if layer == CLASSES else {}
+    fields |= {"z": pa.int64()} if cutout.image.ndim == 3 else {}
     schema = pa.schema(fields | {"geom": pa.binary()})
     count, failure = 0, None
 
-    def records(batch: Batch) -> pa.RecordBatch:
-        columns = batch.columns | {"z": np.full(len(batch.shapes), batch.plane), "geom": shapely.to_wkb(batch.shapes)}
-        if layer == "classes":
-            columns["class_name"] = np.array([names.get(value) for value in batch.columns[key].tolist()], object)
+    def records(outlines: Outlines) -> pa.RecordBatch:
+        columns = outlines.columns | {
+            "z": np.full(len(outlines.shapes), outlines.plane),
+            "geom": shapely.to_wkb(outlines.shapes),
+        }
+        if layer == CLASSES:
+            columns["class_name"] = np.array([names.get(value) for value in outlines.columns[key].tolist()], object)
         return pa.record_batch([columns[name] for name in schema.names], schema=schema)
 
     def stream() -> Iterator[pa.RecordBatch]:
         nonlocal count, failure
         try:
-            for batch in features(part):
-                count += len(batch.shapes)
-                yield records(batch)
+            for outlines in trace_outlines(cutout):
+                count += len(outlines.shapes)
+                yield records(outlines)
         except BaseException as error:  # on its way through GDAL, a refusal or a signal would lose its type
             failure = error
 
@@ -56,10 +60,10 @@ def write(part: Part, path: Path) -> str:
         pyogrio.write_arrow(
             pa.RecordBatchReader.from_batches(schema, stream()),
             path,
-            layer=part.layer,
+            layer=cutout.layer.name,
             geometry_name="geom",
             geometry_type="MultiPolygon",
-            crs=part.image.crs,
+            crs=cutout.image.crs,
             dataset_options={"VERSION": "1.2"},  # an older GDAL warns of later versions
         )
     if failure:

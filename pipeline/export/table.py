@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from pipeline.export.part import Part
-from pipeline.geometry import Box
+from pipeline.base.geometry import Box
+from pipeline.export.cutout import Cutout
 from pipeline.results.legend import pixel_lengths
 from pipeline.results.spreadsheet import as_text
 
@@ -20,10 +20,10 @@ log = logging.getLogger(__name__)
 _SPREADSHEET_ROWS = 2**20
 
 
-def write(part: Part, path: Path) -> str:
+def write(cutout: Cutout, path: Path) -> str:
     count = 0
     with path.open("wb") as file:
-        for index, table in enumerate(_regions(part) if part.layer == "regions" else [_areas(part)]):
+        for index, table in enumerate(_regions(cutout) if cutout.layer.numbered else [_areas(cutout)]):
             plain = pa.table({name: _plain(table[name]) for name in table.column_names})
             pyarrow.csv.write_csv(plain, file, pyarrow.csv.WriteOptions(include_header=index == 0))
             count += len(table)
@@ -32,26 +32,26 @@ def write(part: Part, path: Path) -> str:
     return f"{count:,} rows"
 
 
-def _regions(part: Part) -> Iterator[pa.Table]:
-    for fragment in part.result.table.get_fragments():
-        yield fragment.to_table(filter=part.row_filter)
+def _regions(cutout: Cutout) -> Iterator[pa.Table]:
+    for part in cutout.result.table.get_fragments():
+        yield part.to_table(filter=cutout.row_filter)
 
 
-def _areas(part: Part) -> pa.Table:
-    if part.box == Box.of(part.image.shape):
-        sizes = Counter({value: category.area for value, category in part.legend.items()})
+def _areas(cutout: Cutout) -> pa.Table:
+    if cutout.box == Box.of(cutout.image.shape):
+        sizes = Counter({value: category.area for value, category in cutout.legend.items()})
     else:
         sizes = Counter()
-        for _, _, strip in part.strips():
+        for _, _, strip in cutout.strips():
             sizes.update(dict(zip(*(found.tolist() for found in np.unique_counts(strip)), strict=True)))
     columns: dict[str, list] = {
-        "label": list(part.legend),
-        "name": [category.name for category in part.legend.values()],
-        "size": [sizes[value] for value in part.legend],
+        "label": list(cutout.legend),
+        "name": [category.name for category in cutout.legend.values()],
+        "size": [sizes[value] for value in cutout.legend],
     }
-    lengths, unit = pixel_lengths(part.image)
+    lengths, unit = pixel_lengths(cutout.image)
     if lengths:
-        measure = f"area_{unit}2" if part.image.ndim == 2 else f"volume_{unit}3"
+        measure = f"area_{unit}2" if cutout.image.ndim == 2 else f"volume_{unit}3"
         columns[measure] = [size * math.prod(lengths) for size in columns["size"]]
     return pa.table(columns)
 

@@ -8,70 +8,70 @@ from typing import Any
 import numpy as np
 import tifffile
 
-from pipeline.errors import UserError
-from pipeline.export.part import Part
-from pipeline.geometry import ceil_div
+from pipeline.base.errors import UserError
+from pipeline.base.extras import require
+from pipeline.base.geometry import ceil_div
+from pipeline.export.cutout import Cutout
 from pipeline.results.omezarr import TOP_SIDE
 from pipeline.results.table import read_part
-from pipeline.sources.formats import geo_module
 
 _TILE = 256
 
 
-def write(part: Part, path: Path) -> str:
-    image, dtype, (depth, height, width) = part.image, part.labels.dtype, part.box.shape
+def write(cutout: Cutout, path: Path) -> str:
+    image, dtype, (depth, height, width) = cutout.image, cutout.labels.dtype, cutout.box.shape
     ome = path.stem.lower().endswith(".ome")
     if ome and dtype.itemsize > 4:
         raise UserError(
             f"OME-TIFF has no 64-bit integers, which these labels need: name a .tif in place of {path.name}"
         )
-    rasterio = geo_module("rasterio", "a GeoTIFF") if image.transform and not ome else None
+    rasterio = require("rasterio", "a GeoTIFF") if image.transform and not ome else None
     # Outside OME-TIFF, a further page of a stack would be taken for a plane.
     levels = ((max(height, width) - 1) // TOP_SIDE).bit_length() if ome or depth == 1 else 0
     options = {"dtype": dtype, "tile": (_TILE, _TILE), "compression": "zlib", "photometric": "minisblack"}
     options |= {"compressionargs": {"level": 3}, "buffersize": 2**26}
-    first = {"metadata": _ome_metadata(part), "subifds": levels} if ome else {"metadata": None}
-    if rasterio and part.legend and dtype == np.uint8:
-        options |= {"photometric": "palette", "colormap": _colour_map(part)}
-    kept = _large_regions(part) if part.options.min_area else None
-    with tifffile.TiffWriter(path, bigtiff=part.box.size * dtype.itemsize > 2**31, ome=ome) as tiff:
+    first = {"metadata": _ome_metadata(cutout), "subifds": levels} if ome else {"metadata": None}
+    if rasterio and cutout.legend and dtype == np.uint8:
+        options |= {"photometric": "palette", "colormap": _colour_map(cutout)}
+    kept = _large_regions(cutout) if cutout.options.min_area else None
+    with tifffile.TiffWriter(path, bigtiff=cutout.box.size * dtype.itemsize > 2**31, ome=ome) as tiff:
         for level in range(levels + 1):
             shape = (depth, ceil_div(height, 2**level), ceil_div(width, 2**level))[-image.ndim :]
             role = {"metadata": None, "subfiletype": 1} if level else first
-            tiff.write(_tiles(part, 2**level, kept), shape=shape, **options, **role)
+            tiff.write(_tiles(cutout, 2**level, kept), shape=shape, **options, **role)
     if rasterio:
         unplaced = warnings.catch_warnings(action="ignore", category=rasterio.errors.NotGeoreferencedWarning)
         with unplaced, rasterio.open(path, "r+") as dataset:
-            dataset.transform, dataset.nodata = rasterio.Affine(*part.transform.flat), 0
+            dataset.transform, dataset.nodata = rasterio.Affine(*cutout.transform.flat), 0
             if image.crs:
                 dataset.crs = image.crs
-    return f"{' x '.join(map(str, part.box.shape[-image.ndim :]))} pixels of {dtype}"
+    return f"{' x '.join(map(str, cutout.box.shape[-image.ndim :]))} pixels of {dtype}"
 
 
-def _tiles(part: Part, stride: int, kept: np.ndarray | None) -> Iterator[np.ndarray]:
-    for _, _, strip in part.strips(stride=stride):
+def _tiles(cutout: Cutout, stride: int, kept: np.ndarray | None) -> Iterator[np.ndarray]:
+    for _, _, strip in cutout.strips(stride=stride):
         for y in range(0, len(strip), _TILE):
             for x in range(0, strip.shape[1], _TILE):
                 tile = strip[y : y + _TILE, x : x + _TILE]
                 yield tile if kept is None else tile * kept[tile]
 
 
-def _large_regions(part: Part) -> np.ndarray:
-    sizes = (read_part(file, ["size"])["size"] for file in part.rows.parts)
-    return np.concatenate([[False], *(size >= part.options.min_area for size in sizes)])
+def _large_regions(cutout: Cutout) -> np.ndarray:
+    sizes = (read_part(file, ["size"])["size"] for file in cutout.rows.parts)
+    return np.concatenate([[False], *(size >= cutout.options.min_area for size in sizes)])
 
 
-def _colour_map(part: Part) -> np.ndarray:
+def _colour_map(cutout: Cutout) -> np.ndarray:
     colours = np.zeros((256, 3), np.uint16)
-    colours[list(part.legend)] = [category.colour for category in part.legend.values()]
+    colours[list(cutout.legend)] = [category.colour for category in cutout.legend.values()]
     return colours.T * 257
 
 
-def _ome_metadata(part: Part) -> dict[str, Any]:
+def _ome_metadata(cutout: Cutout) -> dict[str, Any]:
     """With a pixel size, each plane also says how far its first corner is from that of the uncropped image."""
-    image, depth = part.image, part.box.shape[0]
-    metadata: dict[str, Any] = {"axes": image.axes.upper(), "Name": part.layer, "Plane": {}}
-    corner = np.add(image.origin, part.box.start)[-image.ndim :]
+    image, depth = cutout.image, cutout.box.shape[0]
+    metadata: dict[str, Any] = {"axes": image.axes.upper(), "Name": cutout.layer.name, "Plane": {}}
+    corner = np.add(image.origin, cutout.box.start)[-image.ndim :]
     for axis, size, start in zip(image.axes.upper(), image.pixel_size or (), corner, strict=False):
         places = (start + np.arange(depth) * (axis == "Z")) * size
         metadata[f"PhysicalSize{axis}"] = size

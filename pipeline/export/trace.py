@@ -11,7 +11,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from skimage.measure import label as find_patches
 
-from pipeline.compiled import jit
+from pipeline.base.jit import jit
 
 # `east` and `south` say which way the corner's two edges leave it.
 _CORNER = np.dtype([("patch", "i4"), ("y", "i4"), ("x", "i4"), ("east", "?"), ("south", "?"), ("label", "i8")])

@@ -9,16 +9,13 @@ from functools import lru_cache
 import numpy as np
 import shapely
 
+from pipeline.base.errors import UserError
+from pipeline.base.geometry import Box, Grid, Vec, ceil_div
 from pipeline.config import Config
 from pipeline.config.learning import MAX_CLASSES
-from pipeline.errors import UserError
-from pipeline.geometry import Box, Grid, Vec, ceil_div
-from pipeline.sources import FileSource, fingerprint, is_shapes
-from pipeline.sources.image import Image
+from pipeline.sources import FileSource, Source, fingerprint, is_shapes
 from pipeline.sources.overlay import Overlay
 from pipeline.sources.shapes import Shapes, read_shapes
-
-Source = FileSource | Image
 
 _LARGEST_CLASS = 2**32 - 1
 _CELLS = 2**22  # in the coarse picture of a label image in which its shapes are told apart

@@ -10,13 +10,14 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
-from pipeline.algorithms.svm import Machine
+from pipeline.algorithms.svm import SvmWeights
 from pipeline.backends import get_backend
-from pipeline.cluster.resources import allowed_cores
+from pipeline.base.errors import UserError
+from pipeline.base.machine import allowed_cores
 from pipeline.config.learning import SvmConfig
-from pipeline.errors import UserError
-from pipeline.learning.model import HeldOut, Model, Score, Training
-from pipeline.learning.sample import Picks
+from pipeline.learning.model import FeatureSpec, Model, Score
+from pipeline.learning.sample import TrainingSample
+from pipeline.results.record import HeldOut
 
 log = logging.getLogger(__name__)
 
@@ -24,21 +25,21 @@ _FOLDS = 5
 _MOST_STEPS = 1_000_000  # of libsvm's solver, for each pair of classes
 
 
-def train(picks: Picks, features: np.ndarray, training: Training, svm: SvmConfig) -> Model:
+def train(drawn: TrainingSample, features: np.ndarray, spec: FeatureSpec, svm: SvmConfig) -> Model:
     """`features` has a row for each pick, which is NaN where the pick is of no use."""
     usable = ~np.isnan(features).any(axis=1)
-    rows, features = picks.rows[usable], features[usable]
-    labels, classes = rows["class"], len(picks.classes)
+    rows, features = drawn.rows[usable], features[usable]
+    labels, classes = rows["class"], len(drawn.classes)
     if lost := sorted(set(range(classes)) - set(labels.tolist())):
-        raise UserError(f"the class {picks.classes[lost[0]]!r} lies only on pixels that are in no region")
+        raise UserError(f"the class {drawn.classes[lost[0]]!r} lies only on pixels that are in no region")
     unit, folds = _held_out(rows, classes)
 
-    def without(held: np.ndarray) -> tuple[Machine, bool]:
-        return _fit(features[~held], labels[~held], training, svm)
+    def without(held: np.ndarray) -> tuple[SvmWeights, bool]:
+        return _fit(features[~held], labels[~held], spec, svm)
 
     with warnings.catch_warnings(), ThreadPoolExecutor(allowed_cores()) as pool:
         warnings.simplefilter("ignore", ConvergenceWarning)
-        (machine, converged), *others = pool.map(without, [np.zeros(len(rows), bool), *folds])
+        (weights, converged), *others = pool.map(without, [np.zeros(len(rows), bool), *folds])
     if not converged:
         log.warning("the SVM did not converge in %d steps: lower svm.C, or use svm.kernel rbf", _MOST_STEPS)
     if not folds:
@@ -48,13 +49,13 @@ def train(picks: Picks, features: np.ndarray, training: Training, svm: SvmConfig
         predicted = get_backend("cpu").predict(features[held].T, other, np.dtype(svm.precision))
         np.add.at(confusion, (labels[held], predicted), 1)
     score = Score(unit, tuple(map(tuple, confusion.tolist())) if folds else None)
-    return Model(machine, picks.classes, picks.values, training, score)
+    return Model(weights, drawn.classes, drawn.values, spec, score)
 
 
-def _fit(features: np.ndarray, classes: np.ndarray, training: Training, svm: SvmConfig) -> tuple[Machine, bool]:
+def _fit(features: np.ndarray, classes: np.ndarray, spec: FeatureSpec, svm: SvmConfig) -> tuple[SvmWeights, bool]:
     """Every class weighs the same. Equal rows, such as the pixels of one region, become one row with their weight."""
     scaler = StandardScaler().fit(features)
-    offsets, scales = scaler.mean_, np.maximum(scaler.scale_, training.least_scales)
+    offsets, scales = scaler.mean_, np.maximum(scaler.scale_, spec.least_scales)
     points, length = (features - offsets) / scales, features.shape[1]
     gamma = {"scale": 1 / (length * (points.var() or 1)), "auto": 1 / length}.get(str(svm.gamma), svm.gamma)
     rows, repeats = np.unique(np.column_stack([classes, points]), axis=0, return_counts=True)
@@ -64,7 +65,7 @@ def _fit(features: np.ndarray, classes: np.ndarray, training: Training, svm: Svm
         svc.fit(rows[:, 1:], labels, sample_weight=repeats * (sizes.mean() / sizes)[labels])
     except ValueError as error:
         raise UserError(f"the {svm.kernel} kernel overflows in training: lower svm.degree or svm.gamma") from error
-    return Machine.of(svc, offsets, scales), not svc.fit_status_
+    return SvmWeights.of(svc, offsets, scales), not svc.fit_status_
 
 
 def _held_out(rows: np.ndarray, classes: int) -> tuple[HeldOut | None, list[np.ndarray]]:

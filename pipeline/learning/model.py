@@ -5,28 +5,28 @@ import logging
 import math
 import zipfile
 import zlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 
-from pipeline.algorithms.context import Context, Neighbourhood
 from pipeline.algorithms.features import FeatureMap
-from pipeline.algorithms.svm import Kernel, Machine
+from pipeline.algorithms.local_statistics import LocalStatistics, Neighbourhood
+from pipeline.algorithms.svm import Kernel, SvmWeights
+from pipeline.base.errors import UserError
+from pipeline.base.files import atomic_path
+from pipeline.base.geometry import vec
 from pipeline.config.learning import MAX_CLASSES, MAX_SCALE, KernelSettings, Over, SvmConfig
 from pipeline.config.schema import MeanShiftConfig
-from pipeline.errors import UserError
-from pipeline.files import atomic_path
-from pipeline.geometry import vec
-from pipeline.plan import Scaling, radii_along
+from pipeline.results.record import HeldOut, ModelRecord, SvmRecord, real_sizes
 from pipeline.sources.image import Image, ImageInfo
+from pipeline.sources.scaling import Scaling
 
 log = logging.getLogger(__name__)
-
-HeldOut = Literal["images", "shapes"]
 
 FORMAT = 1
 _SAME_SIZE = 1.15  # pixel sizes within this ratio are one magnification on two scanners
@@ -34,7 +34,7 @@ _ARRAYS = ("offsets", "scales", "vectors", "counts", "coefficients", "intercepts
 
 
 @dataclass(frozen=True)
-class Training:
+class FeatureSpec:
     """What kind of image a model was trained on, and the features that it takes of one."""
 
     over: Over
@@ -46,32 +46,33 @@ class Training:
     scaling: Scaling
     precision: Literal["float32", "float64"]
     pixels: FeatureMap | None = None  # these two over pixels
-    context: Context | None = None
+    statistics: Annotated[LocalStatistics | None, Field(alias="context")] = None  # model.npz stores the alias
     meanshift: MeanShiftConfig | None = None  # and these over regions
     columns: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, svm: SvmConfig, image: Image, scaling: Scaling, meanshift: MeanShiftConfig | None) -> "Training":
+    def of(cls, svm: SvmConfig, image: Image, scaling: Scaling, meanshift: MeanShiftConfig | None) -> "FeatureSpec":
         info, chosen = image.info, svm.chosen_features
         kind = cls(
             svm.over, info.axes, info.channels, info.channel_names, info.dtype, info.pixel_size, scaling, svm.precision
         )
         if svm.over == "regions":
             columns = [f"{name}_{c}" for name in chosen if name != "size" for c in range(info.channels)]
-            return dataclasses.replace(kind, meanshift=meanshift, columns=(*columns, *["size"] * ("size" in chosen)))
+            columns += [name for name in chosen if name == "size"]
+            return dataclasses.replace(kind, meanshift=meanshift, columns=tuple(columns))
         boxes = [Neighbourhood((0, 0, 0), mean=True, std=False)] if "value" in chosen else []
         for scale in svm.scales if chosen != ("value",) else ():
-            radii = vec((min(math.floor(radius + 0.5), MAX_SCALE) for radius in radii_along(info, scale)), fill=0)
+            radii = vec((min(math.floor(radius + 0.5), MAX_SCALE) for radius in info.radii_along(scale)), fill=0)
             boxes.append(Neighbourhood(radii, "mean" in chosen, "std" in chosen))
-        context = Context(info.channels, tuple(boxes))
-        largest = math.prod(2 * radius + 1 for radius in context.halo)
+        statistics = LocalStatistics(info.channels, tuple(boxes))
+        largest = math.prod(2 * radius + 1 for radius in statistics.halo)
         return dataclasses.replace(
-            kind, pixels=scaling.fixed_point(image).exact_for(largest, 1).pixels, context=context
+            kind, pixels=scaling.fixed_point(image).exact_for(largest, 1).pixels, statistics=statistics
         )
 
     @property
     def features(self) -> int:
-        return self.context.features if self.context else len(self.columns)
+        return self.statistics.features if self.statistics else len(self.columns)
 
     @property
     def least_scales(self) -> np.ndarray:
@@ -125,14 +126,14 @@ class Score:
 
 @dataclass(frozen=True)
 class Model:
-    machine: Machine
+    weights: SvmWeights
     classes: tuple[str, ...]
     values: np.ndarray  # each class's number in the result
-    training: Training
+    spec: FeatureSpec
     score: Score
 
-    def summary(self) -> dict[str, Any]:
-        """Its entries of run.json."""
+    def record(self) -> ModelRecord:
+        """What run.json and training.json say of it."""
         accuracy = f1 = None
         if self.score.confusion:
             confusion = np.array(self.score.confusion)
@@ -142,23 +143,28 @@ class Model:
                 name: float(2 * hits[c] / (true[c] + predicted[c])) if true[c] else None
                 for c, name in enumerate(self.classes)
             }
-        return {
-            "over": self.training.over,
-            "classes": list(self.classes),
-            "class_values": self.values.tolist(),
-            "gamma": self.machine.kernel.gamma,
-            "support_vectors": len(self.machine.vectors),
-            "held_out": self.score.held_out,
-            "accuracy": accuracy,
-            "f1": f1,
-            "confusion": self.score.confusion,
-        }
+        return ModelRecord(
+            over=self.spec.over,
+            classes=list(self.classes),
+            class_values=self.values.tolist(),
+            gamma=self.weights.kernel.gamma,
+            support_vectors=len(self.weights.vectors),
+            held_out=self.score.held_out,
+            accuracy=accuracy,
+            f1=f1,
+            confusion=self.score.confusion,
+        )
+
+    def with_areas(self, image: ImageInfo, pixels: np.ndarray) -> SvmRecord:
+        """Its record in a run, from the pixels of each class in the image."""
+        areas = dict(zip(self.classes, pixels.tolist(), strict=True))
+        return SvmRecord(**dict(self.record()), areas=areas, **real_sizes(image, areas))
 
     def save(self, path: Path) -> None:
-        kernel = self.machine.kernel
-        arrays: dict[str, Any] = {name: getattr(self.machine, name) for name in _ARRAYS}
+        kernel = self.weights.kernel
+        arrays: dict[str, Any] = {name: getattr(self.weights, name) for name in _ARRAYS}
         arrays |= {"kernel": kernel.name, "gamma": kernel.gamma, "coef0": kernel.coef0, "degree": kernel.degree}
-        arrays |= {"training": _adapter(Training).dump_json(self.training).decode()}
+        arrays |= {"training": _adapter(FeatureSpec).dump_json(self.spec, by_alias=True).decode()}
         arrays |= {"score": _adapter(Score).dump_json(self.score).decode()}
         with atomic_path(path) as partial, partial.open("wb") as file:
             np.savez(file, format=FORMAT, classes=self.classes, class_values=self.values, **arrays)
@@ -172,10 +178,10 @@ class Model:
                 given = KernelSettings(**{name: file[name].item() for name in KernelSettings.model_fields})
                 kernel = Kernel(given.kernel, given.gamma, given.coef0, given.degree)
                 model = cls(
-                    Machine(kernel, *(file[name] for name in _ARRAYS)),
+                    SvmWeights(kernel, *(file[name] for name in _ARRAYS)),
                     tuple(map(str, file["classes"])),
                     file["class_values"],
-                    _adapter(Training).validate_json(file["training"].item()),
+                    _adapter(FeatureSpec).validate_json(file["training"].item()),
                     _adapter(Score).validate_json(file["score"].item()),
                 )
             model._check()
@@ -187,8 +193,8 @@ class Model:
 
     def _check(self) -> None:
         """The kernels trust these shapes."""
-        machine, training, classes = self.machine, self.training, len(self.classes)
-        features, vectors = training.features, int(machine.counts.sum())
+        weights, spec, classes = self.weights, self.spec, len(self.classes)
+        features, vectors = spec.features, int(weights.counts.sum())
         shapes = (
             (features,),
             (features,),
@@ -197,19 +203,24 @@ class Model:
             (vectors, classes - 1),
             (math.comb(classes, 2),),
         )
-        arrays = [getattr(machine, name) for name in _ARRAYS]
-        context, pixels = training.context, training.pixels
-        over_pixels = context and pixels and context.channels == pixels.channels == training.channels
+        arrays = [getattr(weights, name) for name in _ARRAYS]
+        statistics, pixels = spec.statistics, spec.pixels
+        over_pixels = statistics and pixels and statistics.channels == pixels.channels == spec.channels
         if not (
             2 <= classes <= MAX_CLASSES
             and tuple(array.shape for array in arrays) == shapes
             and all(np.isfinite(array).all() for array in arrays)
-            and machine.counts.dtype.kind == "i"
-            and machine.counts.min() >= 0
+            and weights.counts.dtype.kind == "i"
+            and weights.counts.min() >= 0
             and (self.values.shape, self.values.dtype.kind) == ((classes,), "u")
-            and (over_pixels if training.over == "pixels" else training.meanshift)
+            and (over_pixels if spec.over == "pixels" else spec.meanshift)
         ):
             raise ValueError("its arrays do not agree")
+
+
+def region_features(table: Mapping[str, np.ndarray], columns: Sequence[str]) -> np.ndarray:
+    """Columns of a table as (feature, region). Sizes span many powers of ten, so their logarithm is taken."""
+    return np.array([np.log(table[name]) if name == "size" else table[name] for name in columns], np.float64)
 
 
 _adapter = cache(TypeAdapter)

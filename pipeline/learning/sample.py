@@ -14,26 +14,25 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.algorithms.sampling import in_turns, priorities, raster_indices
+from pipeline.algorithms.sampling import priorities, raster_indices, round_robin
 from pipeline.backends import get_backend
-from pipeline.cluster.executor import Executor
+from pipeline.base.errors import UserError
+from pipeline.base.geometry import Box, Grid, vec
+from pipeline.cluster.executor import Executor, map_with_progress
 from pipeline.config.learning import SvmConfig
-from pipeline.errors import UserError
-from pipeline.geometry import Box, Grid, vec
 from pipeline.learning.annotations import (
     Annotations,
     LabelTile,
     Patches,
     ShapeTile,
-    Source,
     check_classes,
     check_count,
     coarsen,
 )
-from pipeline.learning.model import Training
-from pipeline.learning.segmentation import Segmentation, describe_regions
-from pipeline.progress import map_with_progress
+from pipeline.learning.model import FeatureSpec, region_features
+from pipeline.results.segmentation import Segmentation
 from pipeline.results.table import read_part
+from pipeline.sources import Source
 
 log = logging.getLogger(__name__)
 
@@ -41,13 +40,13 @@ PICK = np.dtype([(name, np.int64) for name in ("image", "pixel", "shape", "class
 
 
 @dataclass(frozen=True)
-class Picks:
+class TrainingSample:
     rows: np.ndarray  # of PICK; `pixel` is a raster index, and `class` a place in `classes`
     classes: tuple[str, ...]
     values: np.ndarray  # each class's number in the result
 
 
-def pick(annotations: Sequence[Annotations], svm: SvmConfig, executor: Executor) -> Picks:
+def draw_sample(annotations: Sequence[Annotations], svm: SvmConfig, executor: Executor) -> TrainingSample:
     by_image = [_pick_image(each, number, svm, executor) for number, each in enumerate(annotations)]
     found = {
         each.class_of(code)
@@ -67,15 +66,15 @@ def pick(annotations: Sequence[Annotations], svm: SvmConfig, executor: Executor)
         rows["key"] = np.arange(len(rows))  # the turns of its shapes
     rows = _thin(np.concatenate(by_image), "image", svm.samples)
     values = np.array([int(name) for name in classes]) if numbered else np.arange(1, len(classes) + 1)
-    return Picks(rows, tuple(classes), values.astype(np.min_scalar_type(values.max())))
+    return TrainingSample(rows, tuple(classes), values.astype(np.min_scalar_type(values.max())))
 
 
 def _pick_image(annotations: Annotations, number: int, svm: SvmConfig, executor: Executor) -> np.ndarray:
     for skipped in annotations.skipped:
         log.warning("%s: skipping %s", annotations.path, skipped)
     rows, patches = np.empty(0, PICK), Patches(annotations.image.info.shape)
-    job = annotations.source, svm.seed + (number << 32), svm.samples, patches.side
-    for tile, (more, cells) in map_with_progress(executor, "pick", _pick_tile, job, list(annotations.tiles())):
+    context = annotations.source, svm.seed + (number << 32), svm.samples, patches.side
+    for tile, (more, cells) in map_with_progress(executor, "pick", _pick_tile, context, list(annotations.tiles())):
         rows = _thin(np.concatenate([rows, more]), "shape", svm.samples)
         check_count(len(np.unique(rows["class"])), annotations.path)
         patches.add(tile.box, cells)
@@ -88,9 +87,9 @@ def _pick_image(annotations: Annotations, number: int, svm: SvmConfig, executor:
 
 
 def _pick_tile(
-    job: tuple[Source, int, int, int], tile: ShapeTile | LabelTile
+    context: tuple[Source, int, int, int], tile: ShapeTile | LabelTile
 ) -> tuple[np.ndarray, dict[int, np.ndarray]]:
-    source, seed, samples, side = job
+    source, seed, samples, side = context
     image, (indices, marks, codes) = source.open(), tile.read()
     cells = {}
     if isinstance(tile, LabelTile):
@@ -110,11 +109,11 @@ def _pick_tile(
 
 def _thin(rows: np.ndarray, group: str, samples: int) -> np.ndarray:
     by_class = (rows[rows["class"] == code] for code in np.unique(rows["class"]))
-    return np.concatenate([rows[:0], *(each[in_turns(each[group], each["key"], samples)] for each in by_class)])
+    return np.concatenate([rows[:0], *(each[round_robin(each[group], each["key"], samples)] for each in by_class)])
 
 
-def describe(
-    pixels: np.ndarray, source: Source, training: Training, regions: Segmentation | None, executor: Executor
+def sample_features(
+    pixels: np.ndarray, source: Source, spec: FeatureSpec, regions: Segmentation | None, executor: Executor
 ) -> np.ndarray:
     """(pixel, feature) for pixels of one image. Over regions, it is NaN for a pixel that is in none."""
     info = source.open().info
@@ -124,18 +123,16 @@ def describe(
     for row, tile in enumerate(tiles.cells_of(pixels).tolist()):
         members[tile].append(row)
     items = [(rows, places[rows]) for rows in members.values()]
-    features = np.full((len(pixels), training.features), np.nan)
-    if training.over == "pixels":
-        for (rows, _), found in map_with_progress(executor, "describe", _describe_pixels, (source, training), items):
+    features = np.full((len(pixels), spec.features), np.nan)
+    if spec.over == "pixels":
+        for (rows, _), found in map_with_progress(executor, "describe", _pixel_features, (source, spec), items):
             features[rows] = found
         return features
     assert regions is not None
     labels = np.zeros(len(pixels), np.int64)
     for (rows, _), found in map_with_progress(executor, "describe", _find_regions, regions, items):
         labels[rows] = found
-    for _, (rows, found) in map_with_progress(
-        executor, "describe", _describe_regions, (labels, training), regions.parts
-    ):
+    for _, (rows, found) in map_with_progress(executor, "describe", _region_features, (labels, spec), regions.parts):
         features[rows] = found
     return features
 
@@ -146,13 +143,13 @@ def _around(places: np.ndarray) -> tuple[Box, tuple[np.ndarray, ...]]:
     return box, tuple((places - box.start).T)
 
 
-def _describe_pixels(job: tuple[Source, Training], item: tuple[Any, np.ndarray]) -> np.ndarray:
-    (source, training), (box, index) = job, _around(item[1])
-    assert training.context and training.pixels
+def _pixel_features(context: tuple[Source, FeatureSpec], item: tuple[Any, np.ndarray]) -> np.ndarray:
+    (source, spec), (box, index) = context, _around(item[1])
+    assert spec.statistics and spec.pixels
     image, backend = source.open(), get_backend("cpu")
-    window = box.grow(training.context.halo) & Box.of(image.info.shape)
-    features = backend.describe(
-        backend.features(image.read(window), training.pixels), box.within(window), training.context
+    window = box.grow(spec.statistics.halo) & Box.of(image.info.shape)
+    features = backend.pixel_features(
+        backend.features(image.read(window), spec.pixels), box.within(window), spec.statistics
     )
     return features[:, np.ravel_multi_index(index, box.shape)].T
 
@@ -162,9 +159,9 @@ def _find_regions(regions: Segmentation, item: tuple[Any, np.ndarray]) -> np.nda
     return regions.read(box)[index]
 
 
-def _describe_regions(job: tuple[np.ndarray, Training], part: Path) -> tuple[np.ndarray, np.ndarray]:
-    labels, training = job
-    table = read_part(part, ["label", *training.columns])
+def _region_features(context: tuple[np.ndarray, FeatureSpec], part: Path) -> tuple[np.ndarray, np.ndarray]:
+    labels, spec = context
+    table = read_part(part, ["label", *spec.columns])
     places = labels - (int(table["label"][0]) if len(table["label"]) else 0)
     rows = np.flatnonzero((places >= 0) & (places < len(table["label"])))
-    return rows, describe_regions({name: column[places[rows]] for name, column in table.items()}, training.columns).T
+    return rows, region_features({name: column[places[rows]] for name, column in table.items()}, spec.columns).T

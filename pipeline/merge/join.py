@@ -1,33 +1,34 @@
-"""Join the parts that touch across faces. This is the one step that sees the whole image, and it sees only pairs."""
+"""Union-find over the fragments that are linked across faces. No other step sees the whole image."""
 
 import numpy as np
 
-from pipeline.compiled import jit, union
-from pipeline.merge.bands import Stripes
+from pipeline.algorithms.union_find import union
+from pipeline.base.jit import jit
+from pipeline.merge.slabs import Stripes
 
 
-def join(pairs: np.ndarray, parts_by_stripe: np.ndarray, stripes: Stripes) -> dict[str, np.ndarray]:
-    """The guests and their regions, sorted by guest and again by region, and the bands with the regions before each."""
+def join(pairs: np.ndarray, fragments_by_stripe: np.ndarray, stripes: Stripes) -> dict[str, np.ndarray]:
+    """The members with their roots, sorted by each; and the slabs, with the count of regions before each."""
     order = np.argsort(pairs.reshape(-1), kind="stable")  # the pairs come as sorted stretches, which this sort merges
-    names, roots = _roots(pairs.reshape(-1), order)
+    names, parent = _union_find(pairs.reshape(-1), order)
     del order
-    is_guest = roots != np.arange(len(roots))
-    guests, homes = names[is_guest], names[roots[is_guest]]
-    by_home = np.argsort(homes, kind="stable")
-    edges, regions_before = stripes.bands(parts_by_stripe - stripes.count(guests))
+    is_member = parent != np.arange(len(parent))
+    members, roots = names[is_member], names[parent[is_member]]
+    by_root = np.argsort(roots, kind="stable")
+    edges, regions_before = stripes.slabs(fragments_by_stripe - stripes.count(members))
     return {
-        "guests": guests,
-        "homes": homes,
-        "guests_by_home": guests[by_home],
-        "sorted_homes": homes[by_home],
+        "members": members,
+        "roots": roots,
+        "members_by_root": members[by_root],
+        "sorted_roots": roots[by_root],
         "regions_before": regions_before,
         "edges": edges,
     }
 
 
 @jit
-def _roots(ends: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct parts in order, and for each the place of the first part that it is joined to."""
+def _union_find(ends: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct fragments in order, and for each the place of the first fragment that it is joined to."""
     names, nodes = np.empty_like(ends), np.empty_like(ends)
     count = 0
     for end in order:

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from pipeline.algorithms.meanshift import SUBPIXELS
-from pipeline.backends.device import Hardware
+from pipeline.base.device import Hardware
 from pipeline.plan import Plan
 from pipeline.plan.sizing import Costs
 
@@ -28,16 +28,20 @@ def _size(count: float) -> str:
 
 
 def describe_device(hardware: Hardware) -> str:
-    device = hardware.device
-    workers = f"{hardware.workers} x {hardware.threads} worker threads"
-    return f"device: {device.kind} ({device.name}), {workers}" + f"; {device.reason}" * bool(device.reason)
+    """One line on what the run computes with."""
+    device, threads = hardware.device, f"{hardware.threads} thread{'' if hardware.threads == 1 else 's'}"
+    name = (
+        "the CPU" if device.kind == "cpu" else f"{device.name} through {'CUDA' if device.kind == 'cuda' else 'OpenCL'}"
+    )
+    line = f"device: {name}, with {threads if hardware.workers == 1 else f'{hardware.workers} workers of {threads}'}"
+    return f"{line}. No faster device is used, because {device.reason}" if device.reason else line
 
 
 def describe_grid(plan: Plan) -> list[str]:
     """Also warns of radii that are likely not what the user means."""
     lines = [f"chunks: {len(plan.chunks):,} of {_by(plan, plan.chunk)} pixels, for {_by(plan, plan.image.shape)}"]
-    if plan.recipe is not None:
-        meanshift = plan.recipe.meanshift
+    if plan.region_spec is not None:
+        meanshift = plan.region_spec.meanshift
         radii = {
             axis: radius / SUBPIXELS
             for axis, radius in list(zip("zyx", meanshift.radii, strict=True))[-meanshift.axes :]
@@ -55,15 +59,20 @@ def describe_grid(plan: Plan) -> list[str]:
 
 
 def describe_costs(plan: Plan, hardware: Hardware, filtered: bool) -> list[str]:
-    costs, device, image = Costs(plan.image, plan.recipe), hardware.device, plan.image
+    costs, device, image = Costs(plan.image, plan.region_spec), hardware.device, plan.image
     memory = f"{_size(hardware.threads * costs.host_bytes(plan.chunk, device))} for each worker"
     if device.memory is not None:
-        memory += f", and {_size(device.turns * costs.device_bytes(plan.chunk))} on its GPU"
+        memory += f", and {_size(device.streams * costs.device_bytes(plan.chunk))} on its GPU"
     pixels = math.prod(image.shape)
     picture = filtered * pixels * image.channels * np.dtype(image.dtype).itemsize
     sums = 0.0
-    if plan.recipe is not None:
-        sums = 8 * plan.recipe.layout.width * pixels / max(_PIXELS_PER_REGION * plan.recipe.meanshift.min_size, 1)
+    if plan.region_spec is not None:
+        sums = (
+            8
+            * plan.region_spec.layout.width
+            * pixels
+            / max(_PIXELS_PER_REGION * plan.region_spec.meanshift.min_size, 1)
+        )
     return [
         f"halo: {_by(plan, costs.halo)} pixels, widened where a chunk needs it",
         f"memory: about {memory}",

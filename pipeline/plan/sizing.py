@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.algorithms.chunk import Recipe
-from pipeline.backends.device import Device, Hardware
-from pipeline.geometry import Grid, Vec, vec
-from pipeline.limits import MIN_CHUNK
+from pipeline.algorithms.chunk import RegionSpec
+from pipeline.base.device import Device, Hardware
+from pipeline.base.geometry import Grid, Vec, vec
+from pipeline.base.limits import MIN_CHUNK
 from pipeline.sources.image import ImageInfo, per_axis
 
 _USABLE = 0.6  # of a memory: the rest is for pools, widened halos and the libraries
@@ -22,15 +22,15 @@ class Costs:
     """What a chunk of an image takes."""
 
     image: ImageInfo
-    recipe: Recipe | None
+    region_spec: RegionSpec | None
 
     @property
     def link_halo(self) -> Vec:
-        return self.recipe.meanshift.along_axes(self.recipe.first_halo) if self.recipe else (0, 0, 0)
+        return self.region_spec.meanshift.along_axes(self.region_spec.first_halo) if self.region_spec else (0, 0, 0)
 
     @property
     def halo(self) -> Vec:
-        reach = self.recipe.meanshift.reach if self.recipe else (0, 0, 0)
+        reach = self.region_spec.meanshift.reach if self.region_spec else (0, 0, 0)
         return vec(a + b for a, b in zip(self.link_halo, reach, strict=True))
 
     def pixels(self, chunk: Vec, halo: Vec, tile: Vec = (1, 1, 1)) -> int:
@@ -50,9 +50,9 @@ class Costs:
         return window + (self.device_bytes(chunk) if device.memory is None else 2 * self._sum_bytes(chunk))
 
     def _sum_bytes(self, chunk: Vec) -> int:
-        if self.recipe is None:
+        if self.region_spec is None:
             return 0
-        return math.prod(chunk) * 8 * self.recipe.layout.width // max(self.recipe.meanshift.min_size, 1)
+        return math.prod(chunk) * 8 * self.region_spec.layout.width // max(self.region_spec.meanshift.min_size, 1)
 
 
 def choose_chunk(setting: str | int | tuple[int, ...], costs: Costs, tile: Vec, hardware: Hardware) -> Vec:
@@ -70,7 +70,7 @@ def choose_chunk(setting: str | int | tuple[int, ...], costs: Costs, tile: Vec, 
             math.prod(real) > 2**largest
             or (math.prod(real) > 2**smallest and len(Grid(image.shape, chunk)) < (2 if on_gpu else 8) * (threads - 1))
             or hardware.threads * costs.host_bytes(real, device) > _USABLE * hardware.memory
-            or (device.memory is not None and device.turns * costs.device_bytes(real) > _USABLE * device.memory)
+            or (device.memory is not None and device.streams * costs.device_bytes(real) > _USABLE * device.memory)
         )
 
     def waste(chunk: Vec) -> float:

@@ -12,15 +12,14 @@ from typing import Any
 import jinja2
 import numpy as np
 import PIL.Image
-import PIL.ImagePalette
 
-from pipeline import pictures
-from pipeline.cluster.resources import allowed_cores
-from pipeline.config.input import InputConfig
-from pipeline.files import atomic_path
-from pipeline.report import views
+from pipeline.base.files import atomic_path
+from pipeline.base.machine import allowed_cores
+from pipeline.base.stage_titles import title
+from pipeline.report import pictures, views
+from pipeline.results.layers import LABEL_LAYERS, REGIONS
 from pipeline.results.legend import Category, legend, pixel_lengths
-from pipeline.results.result import TABLE, layer_path
+from pipeline.results.result import REPORT, Result
 from pipeline.sources.image import Image
 
 Legends = dict[str, dict[int, Category]]
@@ -30,35 +29,37 @@ _SIDE = 384  # of a crop
 PIL.Image.preinit()
 _JINJA = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
 _JINJA.filters["grouped"] = "{:,.0f}".format
+_JINJA.filters["stage_title"] = title
 _PAGE = _JINJA.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
 
 
-def write_report(folder: Path, summary: dict[str, Any], image: Image) -> None:
-    """`summary` is what run.json will hold. Pictures come from the image's own series, never from a slide's label."""
-    info = image.info
-    layers = {name: path for name in ("regions", "clusters", "classes") if (path := layer_path(folder, name)).is_dir()}
-    legends = {name: found for name in layers if (found := legend(summary, name))}
+def write_report(result: Result, image: Image) -> None:
+    """Write a result's report.html. Pictures come from the image's own series, never from a slide's label."""
+    info, folder, record = image.info, result.path, result.record
+    layers = {name: result.layer_folder(name) for name in result.layers if name in LABEL_LAYERS}
+    legends = {name: found for name in layers if (found := legend(record, LABEL_LAYERS[name]))}
     with ThreadPoolExecutor(min(allowed_cores(), 8)) as pool:  # more would only wait for the GIL
-        whole = views.overview(layers, image, InputConfig.model_validate(summary["config"]["input"]), pool.map)
+        whole = views.overview(layers, image, result, pool.map)
         boxes = views.crop_boxes(whole, _SIDE if info.ndim == 2 else 256)
         crops = pool.map(partial(views.crop, layers, image), boxes)
         sizes, painted = np.zeros(0, int), False
-        if summary.get("regions"):
+        if record.regions:
             from pipeline.report import table
 
-            rows = table.Rows(folder / TABLE, pool.map)
+            rows = table.Rows(REGIONS.table_path(folder), pool.map)
             sizes = table.size_histogram(rows, pool.map)
             if whole.values is None:
                 channels = min(info.channels, pictures.SHOWN)
-                whole.values, painted = table.mean_colours(rows, whole.labels["regions"], channels), True
+                whole.values, painted = table.mean_colours(rows, whole.labels[REGIONS.name], channels), True
         shown = [whole, *crops]
         samples = [view.values[view.any_labels != 0] for view in shown if view.values is not None]
         display = pictures.Display.fit(info, samples or [np.empty((0, 1))])
         figures = list(pool.map(partial(_figure, display, legends), shown, [view is not whole for view in shown]))
     lengths, unit = pixel_lengths(info)
     page = _PAGE.render(
-        run=summary,
-        name=Path(summary["config"]["input"]["path"]).name,
+        run=record,
+        switches=["outlines", "mask", *legends],
+        name=Path(record.config["input"]["path"]).name,
         image=info,
         lengths=lengths,
         unit=unit.replace("u", "µ"),
@@ -69,9 +70,9 @@ def write_report(folder: Path, summary: dict[str, Any], image: Image) -> None:
         crops=figures[1:],
         legends=legends,
         sizes=[(power, int(sizes[power])) for power in range(*_occupied(sizes))],
-        config=json.dumps(summary["config"], indent=2, ensure_ascii=False),
+        config=json.dumps(record.config, indent=2, ensure_ascii=False),
     )
-    with atomic_path(folder / "report.html") as path:
+    with atomic_path(folder / REPORT) as path:
         path.write_text(page, encoding="utf-8", errors="replace")  # a file's name may hold bytes that are no text
 
 
@@ -85,8 +86,8 @@ def _figure(display: pictures.Display, legends: Legends, view: views.View, outli
     if not view.any_labels.all():
         overlays["mask"] = pictures.mask(view.any_labels)
     zoom = _SIDE // max(view.box.shape)
-    if "regions" in view.labels and outlined:
-        overlays["outlines"] = pictures.outlines(view.labels["regions"], zoom)
+    if REGIONS.name in view.labels and outlined:
+        overlays["outlines"] = pictures.outlines(view.labels[REGIONS.name], zoom)
     return {
         "zoom": zoom,
         "box": view.box,

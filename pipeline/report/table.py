@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.geometry import ceil_div
+from pipeline.base.geometry import ceil_div
 from pipeline.results.rows import Rows
 from pipeline.results.table import read_part
 
@@ -19,8 +19,8 @@ def size_histogram(rows: Rows, each: Callable[..., Any]) -> np.ndarray:
 
 
 def _count_sizes(part: Path) -> np.ndarray:
-    exponents = (read_part(part, ["size"])["size"].astype(np.float64).view(np.int64) >> 52) - 1023
-    return np.bincount(exponents, minlength=64)
+    _, exponents = np.frexp(read_part(part, ["size"])["size"])  # one more than the logarithm to base 2, rounded down
+    return np.bincount(exponents - 1, minlength=64)
 
 
 def mean_colours(rows: Rows, labels: np.ndarray, channels: int) -> np.ndarray | None:

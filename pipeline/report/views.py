@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.config.input import InputConfig
-from pipeline.errors import UserError
-from pipeline.geometry import Box, Grid, Vec, ceil_div, vec
-from pipeline.pictures import borders, shown_values
-from pipeline.results.omezarr_reader import Labels
-from pipeline.sources import open_image
+from pipeline.base.errors import UserError
+from pipeline.base.geometry import Box, Grid, Vec, ceil_div, vec
+from pipeline.report.pictures import borders, shown_values
+from pipeline.results.omezarr_reader import LayerReader
+from pipeline.results.result import Result
 from pipeline.sources.image import Image
 
 _MOST_VALUES = 3 * 2**24  # that the overview may decode
@@ -33,31 +32,31 @@ class View:
         return next(iter(self.labels.values()))
 
 
-def overview(layers: dict[str, Path], image: Image, config: InputConfig, each: Callable[..., Any]) -> View:
+def overview(layers: dict[str, Path], image: Image, result: Result, each: Callable[..., Any]) -> View:
     """The coarsest level of the labels. Of a stack, the plane with the most borders among those around the middle."""
-    tops = {name: Labels(path, -1) for name, path in layers.items()}
+    tops = {name: LayerReader(path, -1) for name, path in layers.items()}
     top, whole = next(iter(tops.values())), Box.of(image.info.shape)
     first = (top.shape[0] - 1) // 2 // top.tile[0] * top.tile[0]
-    slab = top.read(Box((first, 0, 0), (min(first + top.tile[0], top.shape[0]), *top.shape[1:])), each)
-    z = first + int(np.count_nonzero(borders(slab[:, ::2, ::2]), axis=(1, 2)).argmax())
-    plane = Box.of(top.shape).layer(0, z)
-    labels = {name: slab[z - first] if layer is top else layer.read(plane, each)[0] for name, layer in tops.items()}
-    box = whole.layer(0, z * top.step[0])
-    return View(box, labels, _thumbnail(image, config, box, top.step, each))
+    planes = top.read(Box((first, 0, 0), (min(first + top.tile[0], top.shape[0]), *top.shape[1:])), each)
+    z = first + int(np.count_nonzero(borders(planes[:, ::2, ::2]), axis=(1, 2)).argmax())
+    plane = Box.of(top.shape).section(0, z)
+    labels = {name: planes[z - first] if layer is top else layer.read(plane, each)[0] for name, layer in tops.items()}
+    box = whole.section(0, z * top.step[0])
+    return View(box, labels, _thumbnail(image, result, box, top.step, each))
 
 
-def _thumbnail(image: Image, config: InputConfig, box: Box, step: Vec, each: Callable[..., Any]) -> np.ndarray | None:
+def _thumbnail(image: Image, result: Result, box: Box, step: Vec, each: Callable[..., Any]) -> np.ndarray | None:
     """Every `step`th pixel of a plane, from the first level of the input's pyramid that is small enough to read."""
     level, ends = image, zip(box.start, box.stop, step, image.info.origin, strict=True)
     places = [np.arange(start, stop, stride) + origin for start, stop, stride, origin in ends]
-    for number in itertools.count(config.level + 1):
+    for number in itertools.count(result.record.config["input"]["level"] + 1):
         z, y, x = (at * new // old for at, new, old in zip(places, level.whole.shape, image.whole.shape, strict=True))
         span = Box(vec((z[0], y[0], x[0])), vec((z[0] + 1, y[-1] + 1, x[-1] + 1)))
         decoded = math.prod(map(min, span.grow(vec(side // 2 for side in level.tile)).shape, level.whole.shape))
         if decoded * image.info.channels <= _MOST_VALUES:
             break
         try:
-            level = open_image(config.model_copy(update={"level": number, "roi": None}))
+            level = result.source(number)
         except UserError:
             return None
     rows = level.tile[1] * ceil_div(256, level.tile[1])
@@ -95,5 +94,5 @@ def crop_boxes(whole: View, side: int) -> list[Box]:
 
 
 def crop(layers: dict[str, Path], image: Image, box: Box) -> View:
-    labels = {name: Labels(path).read(box)[0] for name, path in layers.items()}
+    labels = {name: LayerReader(path).read(box)[0] for name, path in layers.items()}
     return View(box, labels, shown_values(image, box.shift(image.crop.start))[0])

@@ -11,17 +11,18 @@ from typing import Any
 
 import filelock
 
-from pipeline import __version__
+from pipeline.base.errors import SetupError, UserError
+from pipeline.base.files import PARTIAL, write_json
+from pipeline.base.version import __version__
 from pipeline.config import Config
 from pipeline.config.input import TISSUE
-from pipeline.errors import SetupError, UserError
-from pipeline.files import PARTIAL, write_json
-from pipeline.results.result import FORMAT, LAYERS, MODEL, SUMMARY, TABLE, layer_path
+from pipeline.results.layers import LAYERS
+from pipeline.results.record import RunRecord
+from pipeline.results.result import MODEL, REPORT, SUMMARY
 from pipeline.results.scratch import Scratch
 
 _STATE = ".seamfree"  # the lock, the record of an unfinished run, and by default the scratch
-_OTHER_OUTPUTS = (TABLE, MODEL, "report.html")
-HARMLESS = {"zarr.json", ".zgroup", ".DS_Store", "Thumbs.db", "preview.png"}  # of viewers, and of `preview`
+IGNORED_FILES = {"zarr.json", ".zgroup", ".DS_Store", "Thumbs.db", "preview.png"}  # of viewers, and of `preview`
 _FREE_KEYS = ("compute.", "cluster.", "output.path")  # they change no result
 
 
@@ -29,7 +30,7 @@ class ResultFolder:
     def __init__(self, config: Config, fingerprints: dict[str, str]) -> None:
         """`fingerprints` are those of the files that the run reads, by the key that names them."""
         self.path = Path(config.output.path)
-        self._identity: dict[str, Any] = {"config": config.resolved(), "fingerprints": fingerprints}
+        self.identity: dict[str, Any] = {"config": config.resolved(), "fingerprints": fingerprints}
         mask = {"mask": config.mask} if isinstance(config.mask, str) and config.mask != TISSUE else {}
         self._reads = {"input.path": str(config.input.path), **mask, **config.inputs}
         self._state = self.path / _STATE
@@ -43,7 +44,7 @@ class ResultFolder:
             self.scratch = Scratch(Path(config.compute.scratch) / f"seamfree-{name}")
 
     @property
-    def whole(self) -> bool:
+    def complete(self) -> bool:
         return (self.path / SUMMARY).exists()
 
     @contextmanager
@@ -79,7 +80,8 @@ class ResultFolder:
 
     def begin(self, plan: Any) -> None:
         """Record a new run. An earlier result goes only now, when the new one is known to be able to start."""
-        outputs = [*(layer_path(self.path, name) for name in LAYERS), *(self.path / name for name in _OTHER_OUTPUTS)]
+        outputs = [self.path / MODEL, self.path / REPORT]
+        outputs += [path for layer in LAYERS.values() for path in (layer.path(self.path), layer.table_path(self.path))]
         for key, read in self._reads.items():
             path = Path(read).resolve()
             if path == self.path.resolve() or any(path.is_relative_to(output.resolve()) for output in outputs):
@@ -94,17 +96,14 @@ class ResultFolder:
         except OSError as error:
             raise UserError(f"cannot write to compute.scratch {self.scratch.root.parent}: {error.strerror}") from error
         write_json(
-            self._record, {**self._identity, "version": __version__, "scratch": str(self.scratch.root), "plan": plan}
+            self._record, {**self.identity, "version": __version__, "scratch": str(self.scratch.root), "plan": plan}
         )
         self._started = True
 
-    def summary(self, entries: dict[str, Any]) -> dict[str, Any]:
-        return {"format": FORMAT, "version": __version__, **self._identity, **entries}
-
-    def finish(self, summary: dict[str, Any]) -> None:
-        for litter in (*self.path.glob(f".*{PARTIAL}"), *(self.path / TABLE).glob(f".*{PARTIAL}")):
+    def finish(self, record: RunRecord) -> None:
+        for litter in (*self.path.glob(f".*{PARTIAL}"), *self.path.glob(f"*.parquet/.*{PARTIAL}")):
             litter.unlink()
-        write_json(self.path / SUMMARY, summary)
+        write_json(self.path / SUMMARY, record.to_json())
         self._remove_scratch()
 
     def _is_ours(self) -> bool:
@@ -112,7 +111,7 @@ class ResultFolder:
             return False
         if self._record.exists() or {"format", "config", "version"} <= set(_read(self.path / SUMMARY)):
             return True
-        return {entry.name for entry in self.path.iterdir()} <= {_STATE, *HARMLESS} or self._state.exists()
+        return {entry.name for entry in self.path.iterdir()} <= {_STATE, *IGNORED_FILES} or self._state.exists()
 
     def _compare_with_earlier_run(self) -> None:
         earlier = _read(self.path / SUMMARY) or _read(self._record)
@@ -120,9 +119,9 @@ class ResultFolder:
             return
         # Keys that the earlier release lacked take their defaults.
         old = _flatten(Config.model_validate(earlier["config"]).resolved())
-        new = _flatten(self._identity["config"])
+        new = _flatten(self.identity["config"])
         changed = [key for key in old | new if old.get(key) != new.get(key)]
-        files_changed = earlier["fingerprints"] != self._identity["fingerprints"]
+        files_changed = earlier["fingerprints"] != self.identity["fingerprints"]
         if earlier.get("refused") and (
             files_changed or any(key == "compute.chunk" or not key.startswith(_FREE_KEYS) for key in changed)
         ):
@@ -133,11 +132,11 @@ class ResultFolder:
                     f"{self.path} holds a run whose {key} is {old.get(key)!r}, not {new.get(key)!r}: "
                     "pass --overwrite to replace it, or choose another output.path"
                 )
-        for key, fingerprint in self._identity["fingerprints"].items():
+        for key, fingerprint in self.identity["fingerprints"].items():
             if earlier["fingerprints"].get(key) != fingerprint:
                 what = f"{new[key]} or its mask" if key == "input.path" else f"{key} {new[key]}"
                 raise UserError(f"{what} has changed since the run in {self.path}: pass --overwrite to start again")
-        if self.whole:
+        if self.complete:
             self._remove_scratch()
         elif earlier["version"] == __version__ and Path(earlier["scratch"]).is_dir():
             self.stored_plan, self.scratch = earlier["plan"], Scratch(Path(earlier["scratch"]))

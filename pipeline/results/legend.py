@@ -2,8 +2,9 @@
 
 import colorsys
 from dataclasses import dataclass
-from typing import Any
 
+from pipeline.results.layers import Layer
+from pipeline.results.record import Findings
 from pipeline.sources.image import ImageInfo
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
@@ -18,16 +19,9 @@ class Category:
     area: int  # pixels
 
 
-def legend(summary: dict[str, Any], layer: str) -> dict[int, Category]:
-    """The categories of a layer, by their value in it. The layer `regions` has none."""
-    if layer == "clusters" and "kmeans" in summary:
-        rows = [(k, f"cluster {k}", area) for k, area in enumerate(summary["kmeans"]["areas"], 1)]
-    elif layer == "classes" and "svm" in summary:
-        svm = summary["svm"]
-        names = map(str, svm["classes"])
-        rows = [(value, name, svm["areas"][name]) for value, name in zip(svm["class_values"], names, strict=True)]
-    else:
-        rows = []
+def legend(found: Findings, layer: Layer) -> dict[int, Category]:
+    """The categories of a layer, by their value in it. A numbered layer has none."""
+    rows = layer.categories(found) if layer.categories else []
     return {value: Category(name, _colour(number), area) for number, (value, name, area) in enumerate(rows)}
 
 

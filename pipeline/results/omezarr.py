@@ -14,8 +14,8 @@ import google_crc32c
 import imagecodecs
 import numpy as np
 
-from pipeline.files import PARTIAL, atomic_path
-from pipeline.geometry import Box, Grid, Vec, ceil_div, vec
+from pipeline.base.files import PARTIAL, atomic_path
+from pipeline.base.geometry import Box, Grid, Vec, ceil_div, vec
 from pipeline.results.omezarr_metadata import write_metadata
 from pipeline.sources.image import ImageInfo
 
@@ -44,7 +44,7 @@ class Level:
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerWriter:
     path: Path
     image: ImageInfo
     dtype: str

@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pipeline.files import write_json
+from pipeline.base.files import write_json
 
 if TYPE_CHECKING:
-    from pipeline.results.omezarr import Layer, Level
+    from pipeline.results.omezarr import LayerWriter, Level
 
 
-def write_metadata(layer: "Layer") -> None:
+def write_metadata(layer: "LayerWriter") -> None:
     """The group's file comes last: until then no viewer takes the folder for an image."""
     for number, level in enumerate(layer.levels):
         name = ".zarray" if layer.version == "0.4" else "zarr.json"
@@ -23,7 +23,7 @@ def write_metadata(layer: "Layer") -> None:
         write_json(layer.path / "zarr.json", {"zarr_format": 3, "node_type": "group", "attributes": attributes})
 
 
-def _array_metadata(layer: "Layer", level: "Level") -> dict[str, Any]:
+def _array_metadata(layer: "LayerWriter", level: "Level") -> dict[str, Any]:
     shape, tile = layer.per_axis(level.shape, layer.channels), layer.per_axis(level.tile, 1)
     if layer.version == "0.4":
         blosc = {"id": "blosc", "cname": "zstd", "clevel": 1, "shuffle": 0, "blocksize": 0}
@@ -56,7 +56,7 @@ def _array_metadata(layer: "Layer", level: "Level") -> dict[str, Any]:
     }
 
 
-def _ome_metadata(layer: "Layer", version: dict[str, str]) -> dict[str, Any]:
+def _ome_metadata(layer: "LayerWriter", version: dict[str, str]) -> dict[str, Any]:
     image = layer.image
     unit = {"unit": image.unit} if image.unit else {}
     axes = layer.per_axis(

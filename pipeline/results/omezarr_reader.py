@@ -9,12 +9,12 @@ from typing import Any
 import imagecodecs
 import numpy as np
 
-from pipeline.errors import UserError
-from pipeline.geometry import Box, Grid, Vec, ceil_div, vec
+from pipeline.base.errors import UserError
+from pipeline.base.geometry import Box, Grid, Vec, ceil_div, vec
 from pipeline.results.omezarr import ABSENT
 
 
-class Labels:
+class LayerReader:
     """One level of a layer; -1 is the coarsest. Its pixel i is pixel i * step of level 0."""
 
     def __init__(self, path: Path, level: int = 0) -> None:

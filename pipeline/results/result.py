@@ -2,28 +2,58 @@
 
 import json
 import os
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
-from pipeline.errors import UserError
+from pydantic import ValidationError
+
+from pipeline.base.errors import UserError
+from pipeline.config.input import InputConfig
+from pipeline.results.layers import LAYERS, REGIONS
+from pipeline.results.record import FORMAT, RunRecord
+from pipeline.sources import open_image
+from pipeline.sources.image import Image
 
 if TYPE_CHECKING:
     import pyarrow.dataset
     import zarr
 
-FORMAT = 1
 SUMMARY = "run.json"
-TABLE = "regions.parquet"
 MODEL = "model.npz"
-LAYERS = ("regions", "filtered", "clusters", "classes")
-
-
-def layer_path(folder: Path, name: str) -> Path:
-    return folder / f"{name}.ome.zarr"
+REPORT = "report.html"
 
 
 class Result:
-    """The folder of a whole run. Nothing but `summary`, which is run.json, is read until it is indexed."""
+    """The folder of a finished run. Only run.json is read at first; layers and tables are read as they are indexed.
+
+    Parameters
+    ----------
+    path : str or path
+        The `output.path` of the run.
+
+    Attributes
+    ----------
+    summary : dict
+        The content of run.json.
+    regions, clusters, classes : ([Z, ]Y, X) zarr.Array
+        The label layers at full resolution. Asking for one that the run did not write raises `UserError`.
+    filtered : (C, [Z, ]Y, X) zarr.Array
+        The filtered image, if the run had `output.filtered`.
+
+    Examples
+    --------
+    >>> import pipeline
+    >>> config = {"input": {"path": "sample:stack"}, "meanshift": {"spatial_radius": 4}, "output": {"path": "balls"}}
+    >>> _ = pipeline.run(config)
+    >>> result = pipeline.Result("balls")
+    >>> result.layers
+    ['regions']
+    >>> result.regions.shape
+    (48, 192, 192)
+    >>> result.table.count_rows()
+    61
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
@@ -34,44 +64,61 @@ class Result:
         if self.summary.get("format") != FORMAT:
             raise UserError(f"{self.path} has the format {self.summary.get('format')}; this seamfree reads {FORMAT}")
 
+    @classmethod
+    def pending(cls, path: Path, record: RunRecord) -> Self:
+        """The result of a run that has written its layers, but not yet run.json."""
+        result = cls.__new__(cls)
+        result.path, result.summary, result.record = path, record.to_json(), record
+        return result
+
     def __repr__(self) -> str:
         return f"Result({str(self.path)!r})"
 
+    def __getattr__(self, name: str) -> "zarr.Array":
+        if name not in LAYERS:
+            raise AttributeError(f"'Result' object has no attribute {name!r}")
+        return self.layer(name)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *LAYERS]
+
+    @cached_property
+    def record(self) -> RunRecord:
+        """The content of run.json, with types."""
+        try:
+            return RunRecord.model_validate(self.summary)
+        except ValidationError as error:
+            key = ".".join(map(str, error.errors()[0]["loc"]))
+            raise UserError(f"{self.path / SUMMARY} is damaged: its {key} is missing or wrong") from None
+
     @property
     def layers(self) -> list[str]:
-        return [name for name in LAYERS if layer_path(self.path, name).is_dir()]
+        """The names of the layers that it holds."""
+        return [name for name, layer in LAYERS.items() if layer.path(self.path).is_dir()]
 
     def layer_folder(self, name: str) -> Path:
+        """The OME-Zarr folder of a layer."""
         if name not in self.layers:
             raise UserError(f"{self.path} has no layer {name}; it has {', '.join(self.layers) or 'none'}")
-        return layer_path(self.path, name)
+        return LAYERS[name].path(self.path)
 
     def layer(self, name: str, level: int = 0) -> "zarr.Array":
+        """A layer at one level of its pyramid. Level 0 is the finest; each higher one halves the finest axes."""
         import zarr
 
         return zarr.open_array(self.layer_folder(name) / str(level), mode="r")
-
-    @property
-    def regions(self) -> "zarr.Array":
-        return self.layer("regions")
-
-    @property
-    def filtered(self) -> "zarr.Array":
-        return self.layer("filtered")
-
-    @property
-    def clusters(self) -> "zarr.Array":
-        return self.layer("clusters")
-
-    @property
-    def classes(self) -> "zarr.Array":
-        return self.layer("classes")
 
     @property
     def table(self) -> "pyarrow.dataset.Dataset":
         """One row for each region. `to_table()` reads it, with a choice of columns and a filter."""
         import pyarrow.dataset
 
-        if not (self.path / TABLE).exists():
-            raise UserError(f"{self.path} has no {TABLE}")
-        return pyarrow.dataset.dataset(self.path / TABLE)
+        path = REGIONS.table_path(self.path)
+        if not path.exists():
+            raise UserError(f"{self.path} has no {path.name}")
+        return pyarrow.dataset.dataset(path)
+
+    def source(self, level: int | None = None) -> Image:
+        """Open the input as the run read it, without its `mask`; or with `level`, the whole of that pyramid level."""
+        config = InputConfig.model_validate(self.record.config["input"])
+        return open_image(config if level is None else config.model_copy(update={"level": level, "roi": None}))

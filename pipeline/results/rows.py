@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.errors import UserError
+from pipeline.base.errors import UserError
 from pipeline.results.table import list_parts, read_part
 
 

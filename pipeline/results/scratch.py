@@ -12,7 +12,7 @@ from typing import Any
 import imagecodecs
 import numpy as np
 
-from pipeline.files import atomic_path
+from pipeline.base.files import atomic_path
 
 _PER_FOLDER = 4096  # files; shared filesystems slow down in larger folders
 _ALIGN = 64

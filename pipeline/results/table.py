@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.errors import UserError
-from pipeline.files import atomic_path
+from pipeline.base.errors import UserError
+from pipeline.base.files import atomic_path
 
 _ASSIGNED = ("cluster", "class", "class_name")
 

@@ -3,21 +3,25 @@
 import dataclasses
 import logging
 import threading
+from collections.abc import Hashable
+from contextlib import closing
 from functools import lru_cache
 from pathlib import Path
+from typing import Protocol
 
 from pipeline.config import Config
 from pipeline.config.input import TISSUE, InputConfig
 from pipeline.sources.colours import with_palette
 from pipeline.sources.decoded import decoded_once
 from pipeline.sources.fingerprints import fingerprint
-from pipeline.sources.formats import is_shapes, open_raster
 from pipeline.sources.image import Image
 from pipeline.sources.masks import Mask, MaskedImage
+from pipeline.sources.paths import is_shapes
 from pipeline.sources.raster import Raster
+from pipeline.sources.readers import open_raster
 from pipeline.sources.tissue import find_glass
 
-__all__ = ["FileSource", "fingerprint", "is_shapes", "open_image"]
+__all__ = ["FileSource", "Source", "fingerprint", "is_shapes", "open_image"]
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +37,12 @@ def open_image(config: InputConfig, decoded: Path | None = None) -> Image:
     return image
 
 
+class Source(Hashable, Protocol):
+    """What a task opens its image from: a `FileSource`, or in one process an `Image` itself."""
+
+    def open(self) -> Image: ...
+
+
 @dataclasses.dataclass(frozen=True)
 class FileSource:
     """An image and its mask as they travel to workers: by name. Each process opens them once."""
@@ -44,11 +54,13 @@ class FileSource:
 
     @classmethod
     def of(cls, config: Config) -> "FileSource":
-        image = open_image(config.input)
-        files, setting = image.raster.files, config.mask
-        mask = find_glass(image) if setting == TISSUE else setting
-        if isinstance(mask, str):
-            files += (mask,) if is_shapes(mask) else open_raster(mask).files
+        with open_image(config.input) as image:
+            files, mask = image.raster.files, find_glass(image) if config.mask == TISSUE else config.mask
+        if isinstance(mask, str) and is_shapes(mask):
+            files += (mask,)
+        elif isinstance(mask, str):
+            with closing(open_raster(mask)) as raster:
+                files += raster.files
         return cls(config.input.model_dump_json(), fingerprint(*files, skip=config.output.path), mask)
 
     def sharing(self, scratch: Path) -> "FileSource":

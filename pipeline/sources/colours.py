@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from pipeline.sources.raster import Allocator, Raster, Reader
+from pipeline.sources.raster import Allocator, Raster, ReadWindow
 
 
 def with_palette(raster: Raster) -> Raster:
@@ -37,7 +37,7 @@ def with_palette(raster: Raster) -> Raster:
     )
 
 
-def from_ycbcr(read: Reader, axis: int) -> Reader:
+def from_ycbcr(read: ReadWindow, axis: int) -> ReadWindow:
     """A reader of RGB from one of 8-bit YCbCr (ITU-R BT.601, full range) along an axis."""
 
     def read_rgb(selection: tuple[slice, ...], allocate: Allocator) -> tuple[np.ndarray, np.ndarray | None]:

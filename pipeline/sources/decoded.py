@@ -14,8 +14,8 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.errors import UserError
-from pipeline.files import atomic_path
+from pipeline.base.errors import UserError
+from pipeline.base.files import atomic_path
 from pipeline.sources.raster import Allocator, Raster, overlaps
 
 MAX_PIECE = 2**32  # bytes that may be decoded at once

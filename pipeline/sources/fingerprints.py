@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pipeline.sources.formats import is_remote, locate
+from pipeline.sources.paths import is_remote, locate
 
 _ZARR_METADATA = ("zarr.json", ".zattrs", ".zarray")
 _SHAPEFILE_PARTS = (".shx", ".dbf", ".prj", ".cpg")

@@ -3,15 +3,15 @@
 import math
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from pipeline.algorithms.features import Pixels
+from pipeline.base.errors import UserError
+from pipeline.base.geometry import Box, Vec, vec
+from pipeline.base.limits import MAX_CHANNELS
 from pipeline.config.input import Selection
-from pipeline.errors import UserError
-from pipeline.geometry import Box, Vec, vec
-from pipeline.limits import MAX_CHANNELS
 from pipeline.sources.raster import MICROMETRES, Allocator, Raster, check_size
 
 
@@ -39,6 +39,11 @@ class ImageInfo:
     @property
     def ndim(self) -> int:
         return len(self.axes)
+
+    def radii_along(self, radius: float) -> tuple[float, ...]:
+        """A radius in pixels along x, as pixels along each axis."""
+        sizes = self.pixel_size or (1.0,) * self.ndim
+        return tuple(radius * (sizes[-1] / size) for size in sizes)
 
 
 class Image:
@@ -90,6 +95,12 @@ class Image:
             transform=raster.transform and _cropped(raster.transform, self.crop),
         )
         self.guessed_z = selection.axes is None and self._axes != raster.axes
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.raster.close()
 
     def open(self) -> "Image":
         """An open image is its own source, for tasks that stay in this process."""

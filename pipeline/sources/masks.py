@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.algorithms.features import Pixels
+from pipeline.base.geometry import Box
 from pipeline.config.input import Selection, Threshold
-from pipeline.geometry import Box
-from pipeline.sources.formats import is_shapes
 from pipeline.sources.image import Image, with_validity
 from pipeline.sources.overlay import Overlay
+from pipeline.sources.paths import is_shapes
 from pipeline.sources.raster import Allocator, Raster
 from pipeline.sources.tissue import Glass
 

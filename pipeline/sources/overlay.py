@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
+from pipeline.base.errors import UserError
+from pipeline.base.geometry import Box, Grid, vec
 from pipeline.config.input import Selection
-from pipeline.errors import UserError
-from pipeline.geometry import Box, Grid, vec
 from pipeline.sources.decoded import decoded_once
-from pipeline.sources.formats import open_raster
 from pipeline.sources.image import Image
+from pipeline.sources.readers import open_raster
 
 log = logging.getLogger(__name__)
 

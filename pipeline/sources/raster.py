@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.errors import UserError
-from pipeline.limits import MAX_AXIS, MAX_PIXELS
+from pipeline.base.errors import UserError
+from pipeline.base.limits import MAX_AXIS, MAX_PIXELS
 
 Allocator = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 # Reads a slice along each axis, where it can into an array from the allocator. The second array, if any, has the shape
 # of the first and is False where the file holds no data.
-Reader = Callable[[tuple[slice, ...], Allocator], tuple[np.ndarray, np.ndarray | None]]
+ReadWindow = Callable[[tuple[slice, ...], Allocator], tuple[np.ndarray, np.ndarray | None]]
 
 MICROMETRES = {
     "angstrom": 1e-4,
@@ -47,7 +47,8 @@ class Raster:
     shape: tuple[int, ...]
     dtype: np.dtype
     tile: tuple[int, ...]  # the piece that is decoded at once
-    read: Reader
+    read: ReadWindow
+    close: Callable[[], object] = lambda: None  # releases what the reader holds open
     files: tuple[str, ...] = ()  # the files, folders or URLs that it is read from
     series: int = 1  # how many the file has
     levels: int = 1  # how many this series has

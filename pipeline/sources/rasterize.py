@@ -3,7 +3,7 @@
 import numpy as np
 import shapely
 
-from pipeline.geometry import Box
+from pipeline.base.geometry import Box
 
 
 def fill(polygon: shapely.Polygon, box: Box) -> np.ndarray:

@@ -8,8 +8,8 @@ import numpy as np
 import platformdirs
 import tifffile
 
-from pipeline.errors import UserError
-from pipeline.files import atomic_path
+from pipeline.base.errors import UserError
+from pipeline.base.files import atomic_path
 
 
 def _write_slide(path: Path) -> None:

@@ -11,14 +11,15 @@ from typing import Any
 import shapely
 from shapely.geometry import shape
 
-from pipeline.errors import UserError
-from pipeline.sources.formats import GIS_SUFFIXES, geo_module, locate
+from pipeline.base.errors import UserError
+from pipeline.base.extras import require
+from pipeline.sources.paths import GIS_SUFFIXES, locate
 
 WGS84 = "EPSG:4326"
 
 
 @dataclass(frozen=True)
-class Features:
+class VectorFeatures:
     geometries: list[Any]
     properties: list[dict[str, Any]]
     planes: list[tuple[int, int] | None]  # z and t
@@ -26,12 +27,12 @@ class Features:
     from_qupath: bool = False  # QuPath writes no `crs` member, not even a null
 
 
-def read_features(path: str) -> Features:
+def read_features(path: str) -> VectorFeatures:
     file = locate(path)
     return _read_gis(file) if file.suffix.lower() in GIS_SUFFIXES else _read_geojson(file)
 
 
-def _read_geojson(path: Path) -> Features:
+def _read_geojson(path: Path) -> VectorFeatures:
     try:
         data = path.read_bytes()
         top = json.loads(gzip.decompress(data) if path.suffix.lower() == ".gz" else data)
@@ -54,7 +55,7 @@ def _read_geojson(path: Path) -> Features:
             from_qupath |= is_object
     except (AttributeError, LookupError, TypeError, ValueError, OverflowError, shapely.errors.ShapelyError) as error:
         raise UserError(f"{path} is not GeoJSON: {place} holds no valid shape ({error})") from error
-    return Features(geometries, properties, planes, crs, from_qupath and "crs" not in top)
+    return VectorFeatures(geometries, properties, planes, crs, from_qupath and "crs" not in top)
 
 
 def _is_qupath_object(feature: dict[str, Any], properties: dict[str, Any]) -> bool:
@@ -70,8 +71,8 @@ def _named_crs(name: str) -> str:
     return f"EPSG:{code[1]}" if code else WGS84 if name.endswith("CRS84") else name
 
 
-def _read_gis(path: Path) -> Features:
-    pyogrio = geo_module("pyogrio", f"reading {path}")
+def _read_gis(path: Path) -> VectorFeatures:
+    pyogrio = require("pyogrio", f"reading {path}")
     try:
         layers = [name for name, geometry_type in pyogrio.list_layers(path) if geometry_type]
         if len(layers) != 1:
@@ -83,4 +84,4 @@ def _read_gis(path: Path) -> Features:
     fields = {name: column.tolist() for name, column in zip(meta["fields"], columns, strict=True)}
     rows = [row for row, geometry in enumerate(geometries) if geometry is not None]
     properties = [{name: values[row] for name, values in fields.items()} for row in rows]
-    return Features(list(geometries[rows]), properties, [None] * len(rows), meta["crs"])
+    return VectorFeatures(list(geometries[rows]), properties, [None] * len(rows), meta["crs"])

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import shapely
 
-from pipeline.errors import UserError
-from pipeline.geometry import Box, Vec, vec
-from pipeline.sources.formats import geo_module
+from pipeline.base.errors import UserError
+from pipeline.base.extras import require
+from pipeline.base.geometry import Box, Vec, vec
 from pipeline.sources.image import ImageInfo
 from pipeline.sources.rasterize import fill, trace
-from pipeline.sources.shape_files import WGS84, Features, read_features
+from pipeline.sources.shape_files import WGS84, VectorFeatures, read_features
 
 _FAR = 2.0**50  # pixels; beyond this a coordinate is no number that a viewer wrote
 
@@ -99,7 +99,7 @@ def read_shapes(path: str, image: ImageInfo, class_field: str | None = None) -> 
     return shapes.select(now & ~shapely.is_empty(geometries))
 
 
-def _to_pixels(path: str, points: np.ndarray, features: Features, image: ImageInfo) -> np.ndarray:
+def _to_pixels(path: str, points: np.ndarray, features: VectorFeatures, image: ImageInfo) -> np.ndarray:
     if features.crs is not None and image.crs is None:
         raise UserError(f"{path} is in map coordinates ({features.crs:.40}), but the image has no CRS")
     if image.transform is None or (features.from_qupath and features.crs is None):
@@ -108,7 +108,7 @@ def _to_pixels(path: str, points: np.ndarray, features: Features, image: ImageIn
     if image.crs is not None and features.crs is None and (np.abs(points) > (360, 90)).any():
         raise UserError(f"{path} names no CRS, so it should hold longitudes and latitudes: save it with its CRS")
     if image.crs not in (None, crs) and len(points):
-        warp = geo_module("rasterio.warp", f"reprojecting {path}")
+        warp = require("rasterio.warp", f"reprojecting {path}")
         try:
             points = np.transpose(warp.transform(crs, image.crs, *points.T))
         except Exception as error:  # GDAL's errors have no public base class

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipeline.algorithms.features import Pixels
-from pipeline.errors import UserError
-from pipeline.geometry import Box, ceil_div, vec
+from pipeline.base.errors import UserError
+from pipeline.base.geometry import Box, ceil_div, vec
 from pipeline.sources.image import Image
 from pipeline.sources.windows import read_each, survey_windows
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from pipeline.geometry import Box, Vec, vec
+from pipeline.base.geometry import Box, Vec, vec
 
 Found = TypeVar("Found")
 

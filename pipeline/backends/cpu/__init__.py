@@ -6,22 +6,22 @@ from contextlib import AbstractContextManager, nullcontext
 import numpy as np
 
 from pipeline.backends.cpu import points
-from pipeline.backends.cpu.context import describe
 from pipeline.backends.cpu.features import compute_features
 from pipeline.backends.cpu.filter import filter_features
 from pipeline.backends.cpu.labels import label_core
-from pipeline.backends.cpu.links import link_field
-from pipeline.backends.device import Device
+from pipeline.backends.cpu.links import find_links
+from pipeline.backends.cpu.local_statistics import pixel_features
+from pipeline.base.device import Device
 
 
 class CpuBackend:
     features = staticmethod(compute_features)
     filter = staticmethod(filter_features)
-    link = staticmethod(link_field)
+    link = staticmethod(find_links)
     label = staticmethod(label_core)
     nearest = staticmethod(points.nearest)
     tally = staticmethod(points.tally)
-    describe = staticmethod(describe)
+    pixel_features = staticmethod(pixel_features)
     kernel_matrix = staticmethod(points.kernel_matrix)
     predict = staticmethod(points.predict)
 
@@ -31,7 +31,7 @@ class CpuBackend:
     def host_array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         return np.empty(shape, dtype)
 
-    def turn(self) -> AbstractContextManager[object]:
+    def stream(self) -> AbstractContextManager[object]:
         return nullcontext()
 
     def to_device(self, array: np.ndarray) -> np.ndarray:

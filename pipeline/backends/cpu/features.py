@@ -3,9 +3,9 @@
 import numpy as np
 
 from pipeline.algorithms import luv
+from pipeline.algorithms.backend import Features
 from pipeline.algorithms.features import CLAMP, MASKED, FeatureMap, Pixels
-from pipeline.backends.base import Features
-from pipeline.compiled import jit
+from pipeline.base.jit import jit
 
 
 def compute_features(pixels: Pixels, feature_map: FeatureMap) -> Features:

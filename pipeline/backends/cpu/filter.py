@@ -9,13 +9,13 @@ import math
 
 import numpy as np
 
+from pipeline.algorithms.backend import Features
 from pipeline.algorithms.features import MASKED
 from pipeline.algorithms.meanshift import MAX_ITERATIONS, NARROW_SPAN, SUBPIXELS, MeanShift
-from pipeline.backends.base import Features
 from pipeline.backends.cpu.step import FEATURES, LANES, MARK, X, Y, Z, centre_width, move, same, sum_window, window_of
-from pipeline.compiled import inline, jit
-from pipeline.crew import share
-from pipeline.geometry import Box, Vec, vec
+from pipeline.base.geometry import Box, Vec, vec
+from pipeline.base.idle_threads import parallel_for
+from pipeline.base.jit import inline, jit
 
 _BLOCKS = {2: (1, 32, 64), 3: (8, 16, 16)}  # by axes; the graph of a larger one would outgrow the CPU's cache
 _HASH_BITS = 14
@@ -42,7 +42,7 @@ def filter_features(features: Features, box: Box, meanshift: MeanShift) -> np.nd
         centres = np.zeros((8 * math.prod(block), centre_width(channels)), np.int32)
         _filter_row(image, hole, bias, start, *row, block, window, drift, (0,) * channels, centres, out)
 
-    share(filter_row, itertools.product(range(0, box.shape[0], block[0]), range(0, box.shape[1], block[1])))
+    parallel_for(filter_row, itertools.product(range(0, box.shape[0], block[0]), range(0, box.shape[1], block[1])))
     return out
 
 

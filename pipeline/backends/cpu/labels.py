@@ -1,30 +1,32 @@
-"""A core's parts, their runs and their sums, on the CPU."""
+"""A core's fragments, their runs and their sums, on the CPU."""
 
 import numpy as np
 
-from pipeline.algorithms.runs import WORD, Runs
+from pipeline.algorithms.backend import ChunkBoxes, Features, Fragments
+from pipeline.algorithms.run_lengths import WORD, RunLengths
 from pipeline.algorithms.sums import LIMB_BITS, SumLayout
-from pipeline.backends.base import Features, Field, Parts
 from pipeline.backends.cpu.links import components
-from pipeline.compiled import jit
-from pipeline.geometry import ceil_div
+from pipeline.base.geometry import ceil_div
+from pipeline.base.jit import jit
 
 _LIMB = 2**LIMB_BITS - 1
 
 
-def label_core(features: Features, filtered: np.ndarray, links: np.ndarray, field: Field, layout: SumLayout) -> Parts:
-    core, inner = field.core, field.inner
+def label_core(
+    features: Features, filtered: np.ndarray, links: np.ndarray, boxes: ChunkBoxes, layout: SumLayout
+) -> Fragments:
+    core, inner = boxes.core, boxes.inner
     labels, count = components(filtered[0], links, inner)
     starts = np.zeros((*core.shape[:2], ceil_div(core.shape[2], WORD)), np.uint32)
-    runs = Runs(starts, _encode(labels, starts))
+    runs = RunLengths(starts, _encode(labels, starts))
 
     firsts, sums = np.empty(count, np.int64), np.zeros((count, layout.width), np.int64)
-    _add_places(labels, core.start, field.image, layout.ndim, layout.lowest_at, firsts, sums)
+    _add_places(labels, core.start, boxes.image, layout.ndim, layout.lowest_at, firsts, sums)
     for c, grid in enumerate(layout.grids):
         _add_channel(
             labels,
             filtered[c][inner.slices],
-            features.pixels[..., c][core.within(field.window).slices],
+            features.pixels[..., c][core.within(boxes.window).slices],
             1 / grid,
             sums[:, layout.features_at + c],
             sums[:, layout.values_at + c * layout.value_limbs :][:, : layout.value_limbs],
@@ -32,12 +34,12 @@ def label_core(features: Features, filtered: np.ndarray, links: np.ndarray, fiel
         )
 
     flat_axes = 3 - links.shape[3]
-    last_layers = [links[inner.layer(axis, inner.stop[axis] - 1).slices] for axis in range(3)]
+    last_layers = [links[inner.section(axis, inner.stop[axis] - 1).slices] for axis in range(3)]
     crossings = (
         layer[..., axis - flat_axes] != 0 if axis >= flat_axes else np.broadcast_to(False, layer.shape[:3])
         for axis, layer in enumerate(last_layers)
     )
-    return Parts(runs, firsts, sums, tuple(crossings))
+    return Fragments(runs, firsts, sums, tuple(crossings))
 
 
 @jit
@@ -65,22 +67,22 @@ def _add_places(
         for y in range(height):
             stop = 0
             while stop < width:
-                start, part = stop, labels[z, y, stop] - 1
-                while stop < width and labels[z, y, stop] == part + 1:
+                start, fragment = stop, labels[z, y, stop] - 1
+                while stop < width and labels[z, y, stop] == fragment + 1:
                     stop += 1
-                if part < 0:
+                if fragment < 0:
                     continue
                 low = (origin[0] + z, origin[1] + y, origin[2] + start)
                 high = (low[0], low[1], origin[2] + stop - 1)
-                new = sums[part, 0] == 0
+                new = sums[fragment, 0] == 0
                 if new:
-                    firsts[part] = (low[0] * image[1] + low[1]) * image[2] + low[2]
-                sums[part, 0] += stop - start
+                    firsts[fragment] = (low[0] * image[1] + low[1]) * image[2] + low[2]
+                sums[fragment, 0] += stop - start
                 for a in range(ndim):
                     lowest, highest = low[3 - ndim + a], high[3 - ndim + a]
-                    sums[part, 1 + a] += (lowest + highest) * (stop - start) >> 1
-                    sums[part, lowest_at + a] = lowest if new else min(lowest, sums[part, lowest_at + a])
-                    sums[part, lowest_at + ndim + a] = max(highest, sums[part, lowest_at + ndim + a])
+                    sums[fragment, 1 + a] += (lowest + highest) * (stop - start) >> 1
+                    sums[fragment, lowest_at + a] = lowest if new else min(lowest, sums[fragment, lowest_at + a])
+                    sums[fragment, lowest_at + ndim + a] = max(highest, sums[fragment, lowest_at + ndim + a])
 
 
 @jit
@@ -98,24 +100,24 @@ def _add_channel(
             for x in range(labels.shape[2]):
                 if labels[z, y, x] == 0:
                     continue
-                part = np.uint64(labels[z, y, x] - 1)
-                feature_sums[part] += filtered[z, y, x]
+                fragment = np.uint64(labels[z, y, x] - 1)
+                feature_sums[fragment] += filtered[z, y, x]
                 if value_sums.shape[1] == 1:
                     value = np.int64(pixels[z, y, x])
-                    value_sums[part, 0] += value
+                    value_sums[fragment, 0] += value
                     if square_sums.shape[1] == 1:
-                        square_sums[part, 0] += value * value
+                        square_sums[fragment, 0] += value * value
                     else:
-                        square_sums[part, 0] += value * value & _LIMB
-                        square_sums[part, 1] += value * value >> LIMB_BITS
+                        square_sums[fragment, 0] += value * value & _LIMB
+                        square_sums[fragment, 1] += value * value >> LIMB_BITS
                 else:
                     value = np.int64(np.floor(np.float64(pixels[z, y, x]) * per_grid + 0.5))
                     high, low = value >> LIMB_BITS, value & _LIMB
-                    value_sums[part, 0] += low
-                    value_sums[part, 1] += high
+                    value_sums[fragment, 0] += low
+                    value_sums[fragment, 1] += high
                     middle = (low * low >> LIMB_BITS) + 2 * high * low
                     top = (middle >> LIMB_BITS) + high * high
-                    square_sums[part, 0] += low * low & _LIMB
-                    square_sums[part, 1] += middle & _LIMB
-                    square_sums[part, 2] += top & _LIMB
-                    square_sums[part, 3] += top >> LIMB_BITS
+                    square_sums[fragment, 0] += low * low & _LIMB
+                    square_sums[fragment, 1] += middle & _LIMB
+                    square_sums[fragment, 2] += top & _LIMB
+                    square_sums[fragment, 3] += top >> LIMB_BITS

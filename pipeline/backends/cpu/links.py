@@ -8,18 +8,19 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from pipeline.algorithms.backend import ChunkBoxes
 from pipeline.algorithms.features import MASKED
 from pipeline.algorithms.meanshift import MeanShift
-from pipeline.backends.base import Field
-from pipeline.compiled import inline, jit, union
-from pipeline.geometry import Box
+from pipeline.algorithms.union_find import union
+from pipeline.base.geometry import Box
+from pipeline.base.jit import inline, jit
 
 _NO_EDGE = 2**63 - 1
 _AHEAD = 12  # edges
 
 
-def link_field(filtered: np.ndarray, field: Field, meanshift: MeanShift) -> np.ndarray | None:
-    shape, axes = field.box.shape, meanshift.axes
+def find_links(filtered: np.ndarray, boxes: ChunkBoxes, meanshift: MeanShift) -> np.ndarray | None:
+    shape, axes = boxes.extended.shape, meanshift.axes
     links = np.zeros((*shape, axes), np.uint8)
     weights: np.ndarray = np.full(links.shape, _NO_EDGE, np.int64)
     _weigh(filtered, meanshift.link_weight, weights, links)
@@ -27,7 +28,7 @@ def link_field(filtered: np.ndarray, field: Field, meanshift: MeanShift) -> np.n
         return links
     regions, count = components(filtered[0], links, Box.of(shape))
     on_rim = np.zeros(count + 1, bool)
-    inside = field.inside_rim(axes)
+    inside = boxes.inside_rim(axes)
     for axis in range(3):
         across = np.moveaxis(regions, axis, 0)
         on_rim[across[: inside.start[axis]]] = on_rim[across[inside.stop[axis] :]] = True
@@ -38,7 +39,7 @@ def link_field(filtered: np.ndarray, field: Field, meanshift: MeanShift) -> np.n
     edges = _in_order(_list_edges(regions, weights, strides, sizes, meanshift.min_size), weights)
     doubtful = _absorb(edges, regions, strides, sizes, on_rim, meanshift.min_size, links.reshape(-1))
     in_core = np.zeros(shape, bool)
-    in_core[field.inner.slices] = True
+    in_core[boxes.inner.slices] = True
     return None if in_core.reshape(-1)[doubtful // axes].any() else links
 
 
@@ -194,7 +195,7 @@ def _absorb(
 ) -> np.ndarray:
     """Link each edge that leaves a region which is still small. Returns those that left a small region on the rim.
 
-    Sorted edges jump all over the field, so cache misses bind: each region has one word, and it is fetched ahead.
+    This is Kruskal's algorithm. Cache misses bound its speed, so each region has one word, which is fetched ahead.
     """
     # A node holds its parent; or -(2 * size + on the rim) if it is a small root; or 0 if its region is large.
     nodes = np.zeros(len(sizes), np.int32)

@@ -13,9 +13,9 @@ from numba.extending import overload
 
 from pipeline.algorithms.features import MASKED
 from pipeline.algorithms.kmeans import LIMB_BITS, LIMBS, SUMS_AT
-from pipeline.algorithms.svm import HEADROOM, KERNELS, Kernel, Machine
+from pipeline.algorithms.svm import HEADROOM, KERNELS, Kernel, SvmWeights
 from pipeline.backends.cpu.blocks import BLOCK, dot_products, fma, squared_distances
-from pipeline.compiled import inline, jit
+from pipeline.base.jit import inline, jit
 
 _LINEAR, _POLY, _RBF = (KERNELS.index(name) for name in ("linear", "poly", "rbf"))
 _F = np.float32
@@ -48,17 +48,17 @@ def kernel_matrix(a: np.ndarray, b: np.ndarray, kernel: Kernel) -> np.ndarray:
     return matrix
 
 
-def predict(raw: np.ndarray, machine: Machine, dtype: np.dtype) -> np.ndarray:
+def predict(raw: np.ndarray, weights: SvmWeights, dtype: np.dtype) -> np.ndarray:
     offsets, scales, vectors, coefficients, intercepts = (
         array.astype(dtype, order="C")
-        for array in (machine.offsets, machine.scales, machine.vectors, machine.coefficients, machine.intercepts)
+        for array in (weights.offsets, weights.scales, weights.vectors, weights.coefficients, weights.intercepts)
     )
     points = raw.astype(dtype, order="C")
     points -= offsets[:, None]
     points /= scales[:, None]
-    winners, kernel = np.empty(raw.shape[1], np.uint8), machine.kernel
+    winners, kernel = np.empty(raw.shape[1], np.uint8), weights.kernel
     arguments = kernel.formula, kernel.arguments(dtype, HEADROOM), winners
-    _predict(points.reshape(-1), vectors, machine.ends, coefficients, intercepts, *arguments)
+    _predict(points.reshape(-1), vectors, weights.ends, coefficients, intercepts, *arguments)
     return winners
 
 

@@ -12,8 +12,8 @@ from numba.extending import intrinsic
 
 from pipeline.algorithms.meanshift import CONVERGED, RANGE_STEPS, SUBPIXELS, MeanShift
 from pipeline.backends.cpu.vectors import INT, LONG, Lanes, repeat, spread
-from pipeline.geometry import Vec, ceil_div
-from pipeline.limits import MAX_RADIUS
+from pipeline.base.geometry import Vec, ceil_div
+from pipeline.base.limits import MAX_RADIUS
 
 LANES = 16
 MAX_ROWS = 32  # 16 lanes of 32 differences under 64 sum to less than 2**15

@@ -3,11 +3,11 @@
 from functools import partial
 
 from pipeline.backends.gpu import points
-from pipeline.backends.gpu.context import describe
 from pipeline.backends.gpu.features import compute_features
 from pipeline.backends.gpu.filter import filter_features
 from pipeline.backends.gpu.labels import label_core
-from pipeline.backends.gpu.links import link_field
+from pipeline.backends.gpu.links import find_links
+from pipeline.backends.gpu.local_statistics import pixel_features
 from pipeline.backends.gpu.pack import pack
 from pipeline.backends.gpu.runtime import Runtime
 
@@ -17,16 +17,16 @@ class GpuBackend:
         self.runtime = runtime
         self.device = runtime.device
         self.host_array = runtime.host_array
-        self.turn = runtime.turn
+        self.stream = runtime.stream
         self.to_device = runtime.upload
         self.to_host = runtime.download
         self.features = partial(compute_features, runtime)
         self.filter = partial(filter_features, runtime)
-        self.link = partial(link_field, runtime)
+        self.link = partial(find_links, runtime)
         self.label = partial(label_core, runtime)
         self.pack = partial(pack, runtime)
         self.nearest = partial(points.nearest, runtime)
         self.tally = partial(points.tally, runtime)
-        self.describe = partial(describe, runtime)
+        self.pixel_features = partial(pixel_features, runtime)
         self.kernel_matrix = partial(points.kernel_matrix, runtime)
         self.predict = partial(points.predict, runtime)

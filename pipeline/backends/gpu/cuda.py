@@ -8,8 +8,8 @@ from typing import Any
 import cupy
 import numpy as np
 
-from pipeline.backends.device import Device, UnavailableError
-from pipeline.backends.gpu.runtime import Capabilities, Program, Runtime, out_of_memory, turns_for
+from pipeline.backends.gpu.runtime import Capabilities, Program, Runtime, out_of_memory, streams_for
+from pipeline.base.device import Device, UnavailableError
 
 
 def _wait() -> None:
@@ -27,14 +27,14 @@ class CudaRuntime(Runtime):
             free, _ = cupy.cuda.runtime.memGetInfo()
         except cupy.cuda.runtime.CUDARuntimeError as error:
             raise UnavailableError(f"there is no usable CUDA GPU ({error})") from error
-        device = Device("cuda", properties["name"].decode(), free, turns_for(free))
+        device = Device("cuda", properties["name"].decode(), free, streams_for(free))
         capabilities = Capabilities(
             shared_bytes=properties["sharedMemPerBlockOptin"],
             group_threads=properties["maxThreadsPerBlock"],
             processors=properties["multiProcessorCount"],
             doubles=True,
         )
-        super().__init__(device, capabilities, [cupy.cuda.Stream(non_blocking=True) for _ in range(device.turns)])
+        super().__init__(device, capabilities, [cupy.cuda.Stream(non_blocking=True) for _ in range(device.streams)])
 
     def host_array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         count = math.prod(shape)

@@ -5,12 +5,12 @@ import math
 import numpy as np
 
 from pipeline.algorithms import luv
+from pipeline.algorithms.backend import Features
 from pipeline.algorithms.features import CLAMP, FeatureMap, Pixels
-from pipeline.backends.base import Features
 from pipeline.backends.gpu.runtime import Runtime, c_type
-from pipeline.errors import UserError
+from pipeline.base.errors import UserError
 
-_LUV_RECIPE = np.concatenate([luv.WHITE, luv.MATRIX.reshape(-1), luv.LINEAR, luv.LIGHTNESS]).astype(np.int32)
+_LUV_TABLES = np.concatenate([luv.WHITE, luv.MATRIX.reshape(-1), luv.LINEAR, luv.LIGHTNESS]).astype(np.int32)
 
 
 def compute_features(runtime: Runtime, pixels: Pixels, feature_map: FeatureMap) -> Features:
@@ -21,7 +21,7 @@ def compute_features(runtime: Runtime, pixels: Pixels, feature_map: FeatureMap) 
         raise UserError(
             f"{runtime.device.name} lacks fp64, which features.space {feature_map.space} needs: use device cpu"
         )
-    recipe = runtime.upload(_LUV_RECIPE if is_luv else np.concatenate([feature_map.offsets, feature_map.gains]))
+    tables = runtime.upload(_LUV_TABLES if is_luv else np.concatenate([feature_map.offsets, feature_map.gains]))
     gain = np.int64(luv.gain(feature_map.steps_per_unit) if is_luv else 0)
     bounds = runtime.upload(np.array([CLAMP, -CLAMP], np.int32))
     any_masked = pixels.valid is not None
@@ -29,7 +29,7 @@ def compute_features(runtime: Runtime, pixels: Pixels, feature_map: FeatureMap) 
     values = runtime.upload(pixels.values)
     features = runtime.empty((channels, *shape), np.int32)
     program = runtime.program("features.cu", CHANNELS=channels, PIXEL=c_type(values.dtype), LUV=int(is_luv))
-    arguments = values, valid, any_masked, count, recipe, gain, features, bounds
+    arguments = values, valid, any_masked, count, tables, gain, features, bounds
     runtime.launch(program, "make_features", runtime.filling(count), *arguments)
     lowest, highest = runtime.download(bounds).tolist()
     feature_map.check(lowest, highest)

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from pipeline.algorithms.backend import Features
 from pipeline.algorithms.meanshift import NARROW_SPAN, RANGE_STEPS, MeanShift
-from pipeline.backends.base import Features
 from pipeline.backends.gpu.runtime import Buffer, Runtime
 from pipeline.backends.gpu.tiling import choose_tiling
-from pipeline.geometry import Box, Grid
+from pipeline.base.geometry import Box, Grid
 
 
 def filter_features(runtime: Runtime, features: Features, box: Box, meanshift: MeanShift) -> Buffer:

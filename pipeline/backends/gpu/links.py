@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
+from pipeline.algorithms.backend import ChunkBoxes
 from pipeline.algorithms.meanshift import MeanShift
-from pipeline.backends.base import Field
 from pipeline.backends.gpu.runtime import Buffer, Runtime
-from pipeline.geometry import Box, Grid, vec
+from pipeline.base.geometry import Box, Grid, vec
 
 _FIRST_COUNT = 2  # where the edge counts start in `state`
 _TILES = {2: (1, 32, 32), 3: (8, 8, 16)}
@@ -25,8 +25,8 @@ def components(runtime: Runtime, filtered: Buffer, links: Buffer, box: Box) -> B
     return parent
 
 
-def link_field(runtime: Runtime, filtered: Buffer, field: Field, meanshift: MeanShift) -> Buffer | None:
-    shape, pixels, axes, min_size = field.box.shape, field.box.size, meanshift.axes, meanshift.min_size
+def find_links(runtime: Runtime, filtered: Buffer, boxes: ChunkBoxes, meanshift: MeanShift) -> Buffer | None:
+    shape, pixels, axes, min_size = boxes.extended.shape, boxes.extended.size, meanshift.axes, meanshift.min_size
     program = runtime.program("links.cu", threads=128, CHANNELS=filtered.shape[0], AXES=axes)
     links, weights = runtime.empty((*shape, axes), np.uint8), runtime.empty((*shape, axes), np.uint32)
     runtime.launch(program, "link_close", pixels, filtered, shape, np.uint64(meanshift.link_weight), links, weights)
@@ -35,7 +35,7 @@ def link_field(runtime: Runtime, filtered: Buffer, field: Field, meanshift: Mean
 
     parent = components(runtime, filtered, links, Box.of(shape))
     nodes = runtime.empty((pixels, 2), np.uint64)
-    inside, core = field.inside_rim(axes), field.inner
+    inside, core = boxes.inside_rim(axes), boxes.inner
     runtime.launch(program, "start_nodes", pixels, parent, pixels, nodes)
     runtime.launch(program, "measure_regions", pixels, parent, shape, inside.start, inside.shape, min_size, nodes)
 

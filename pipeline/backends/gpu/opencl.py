@@ -11,8 +11,8 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.tools
 
-from pipeline.backends.device import OPENCL_DEVICE, Device, UnavailableError
-from pipeline.backends.gpu.runtime import Capabilities, Program, Runtime, out_of_memory, turns_for
+from pipeline.backends.gpu.runtime import Capabilities, Program, Runtime, out_of_memory, streams_for
+from pipeline.base.device import OPENCL_DEVICE, AbsentError, Device, UnavailableError
 
 _ATOMICS = ("cl_khr_int64_base_atomics", "cl_khr_int64_extended_atomics")
 
@@ -31,7 +31,7 @@ class OpenClRuntime(Runtime):
     def __init__(self, gpu_only: bool) -> None:
         devices = list_devices(gpu_only)
         if not devices:
-            raise UnavailableError(f"there is no OpenCL {'GPU' if gpu_only else 'device'}")
+            raise AbsentError(f"there is no OpenCL {'GPU' if gpu_only else 'device'}")
         chosen = devices[int(os.environ.get(OPENCL_DEVICE, 0))]
         name, extensions = chosen.name.strip(), chosen.extensions.split()
         if missing := [extension for extension in _ATOMICS if extension not in extensions]:
@@ -44,7 +44,7 @@ class OpenClRuntime(Runtime):
         self._launching = threading.Lock()  # a kernel object holds its arguments until it is queued
 
         memory = min(chosen.global_mem_size, 4 * chosen.max_mem_alloc_size)
-        device = Device("opencl", name, memory, turns_for(memory))
+        device = Device("opencl", name, memory, streams_for(memory))
         capabilities = Capabilities(
             shared_bytes=chosen.local_mem_size,
             group_threads=chosen.max_work_group_size,
@@ -52,7 +52,7 @@ class OpenClRuntime(Runtime):
             doubles="cl_khr_fp64" in extensions,
         )
         # A pool for each queue: memory that is given back while its kernels still run is safe to reuse only in order.
-        queues = [cl.CommandQueue(self._context) for _ in range(device.turns)]
+        queues = [cl.CommandQueue(self._context) for _ in range(device.streams)]
         pools = [pyopencl.tools.MemoryPool(pyopencl.tools.ImmediateAllocator(queue)) for queue in queues]
         super().__init__(device, capabilities, list(zip(queues, pools, strict=True)))
 

@@ -7,17 +7,17 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from pipeline.algorithms.runs import LabelledRuns
-from pipeline.backends.base import Frames, Tiles
+from pipeline.algorithms.backend import Frames, Tiles
+from pipeline.algorithms.run_lengths import LabelledChunk
 from pipeline.backends.gpu import zstd
 from pipeline.backends.gpu.runtime import Buffer, Program, Runtime
-from pipeline.geometry import Box, Grid, Vec, ceil_div, vec
+from pipeline.base.geometry import Box, Grid, Vec, ceil_div, vec
 
 _ROOM = 8 * zstd.BLOCK  # a label takes 4 bytes as a literal, and under 7 as a sequence of its own
 
 
 def pack(
-    runtime: Runtime, pieces: Iterable[LabelledRuns], block: Box, levels: Sequence[Tiles], next_step: Vec | None
+    runtime: Runtime, pieces: Iterable[LabelledChunk], block: Box, levels: Sequence[Tiles], next_step: Vec | None
 ) -> tuple[list[Frames], np.ndarray | None]:
     sizes = {"BLOCK": zstd.BLOCK, "ACCURACY": zstd.ACCURACY, "CODES": zstd.CODES, "HEADER_BYTES": len(zstd.HEADER)}
     program = runtime.program("pack.cu", ROOM=_ROOM, **sizes)

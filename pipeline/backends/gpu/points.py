@@ -5,14 +5,14 @@ import math
 import numpy as np
 
 from pipeline.algorithms.kmeans import LIMB_BITS, LIMBS, SUMS_AT
-from pipeline.algorithms.svm import HEADROOM, Kernel, Machine
+from pipeline.algorithms.svm import HEADROOM, Kernel, SvmWeights
 from pipeline.backends.gpu.runtime import Buffer, Program, Runtime, c_type
-from pipeline.errors import UserError
-from pipeline.geometry import ceil_div
+from pipeline.base.errors import UserError
+from pipeline.base.geometry import ceil_div
 
 _POINT_BYTES = 512  # the most that one point may take of a thread's registers
-_BATCH_BYTES = 320  # and a batch of points
-_LARGEST_BATCH = 4
+_THREAD_BYTES = 320  # and a points_each of points
+_MOST_POINTS = 4
 _THREADS = 128
 _TABLE_SUMS = 2**15  # in all copies of the clusters' table
 _EXPANDED_RBF = 4
@@ -23,11 +23,11 @@ _SLICE = 64  # rows of a kernel matrix for each group
 def nearest(runtime: Runtime, points: Buffer, centres: np.ndarray, planar: bool) -> tuple[Buffer, Buffer]:
     clusters, features = centres.shape
     count = math.prod(points.shape) // features
-    program, batch = _program(runtime, "nearest.cu", points.dtype, features)
+    program, points_each = _program(runtime, "nearest.cu", points.dtype, features)
     labels = runtime.empty(count, np.int32)
     distances = runtime.empty(count, np.int64 if points.dtype.kind == "i" else points.dtype)
     arguments = points, count, features, planar, _references(runtime, centres, points.dtype), clusters
-    runtime.launch(program, "nearest_centre", ceil_div(count, batch), *arguments, labels, distances)
+    runtime.launch(program, "nearest_centre", ceil_div(count, points_each), *arguments, labels, distances)
     return labels, distances
 
 
@@ -45,28 +45,28 @@ def tally(runtime: Runtime, points: Buffer, weights: Buffer | None, centres: np.
 
 def kernel_matrix(runtime: Runtime, a: np.ndarray, b: np.ndarray, kernel: Kernel) -> np.ndarray:
     (rows, features), columns = a.shape, len(b)
-    program, batch = _program(runtime, "svm.cu", a.dtype, features, FORMULA=kernel.formula)
+    program, points_each = _program(runtime, "svm.cu", a.dtype, features, FORMULA=kernel.formula)
     matrix = runtime.empty((rows, columns), a.dtype)
-    groups = ceil_div(columns, batch * program.threads) * ceil_div(rows, _SLICE)
+    groups = ceil_div(columns, points_each * program.threads) * ceil_div(rows, _SLICE)
     arguments = _references(runtime, a, a.dtype), rows, _SLICE, runtime.upload(b), columns, features
     runtime.launch(program, "kernel_matrix", groups * program.threads, *arguments, *kernel.arguments(a.dtype), matrix)
     return runtime.download(matrix)
 
 
-def predict(runtime: Runtime, raw: Buffer, machine: Machine, dtype: np.dtype) -> np.ndarray:
-    (features, count), classes = raw.shape, len(machine.counts)
-    formula, vectors = _fastest_form(machine.kernel, machine.vectors)
+def predict(runtime: Runtime, raw: Buffer, weights: SvmWeights, dtype: np.dtype) -> np.ndarray:
+    (features, count), classes = raw.shape, len(weights.counts)
+    formula, vectors = _fastest_form(weights.kernel, weights.vectors)
     defines, length = {"FORMULA": formula, "CLASSES": classes, "RAW": c_type(raw.dtype)}, vectors.shape[1]
-    program, batch = _program(runtime, "svm.cu", dtype, length, classes - 1, **defines)
+    program, points_each = _program(runtime, "svm.cu", dtype, length, classes - 1, **defines)
     offsets, scales, coefficients, intercepts = (
         runtime.upload(array.astype(dtype, order="C"))
-        for array in (machine.offsets, machine.scales, machine.coefficients, machine.intercepts)
+        for array in (weights.offsets, weights.scales, weights.coefficients, weights.intercepts)
     )
-    model = _references(runtime, vectors, dtype), runtime.upload(machine.ends), coefficients, intercepts
+    model = _references(runtime, vectors, dtype), runtime.upload(weights.ends), coefficients, intercepts
     points, winners = runtime.empty((length, count), dtype), runtime.empty(count, np.uint8)
     runtime.launch(program, "standardize", count, raw, count, features, offsets, scales, points)
-    arguments = points, count, length, *model, *machine.kernel.arguments(dtype, HEADROOM), winners
-    runtime.launch(program, "predict_classes", ceil_div(count, batch), *arguments)
+    arguments = points, count, length, *model, *weights.kernel.arguments(dtype, HEADROOM), winners
+    runtime.launch(program, "predict_classes", ceil_div(count, points_each), *arguments)
     return runtime.download(winners)
 
 
@@ -85,11 +85,11 @@ def _program(
     if dtype == np.float64 and not runtime.capabilities.doubles:
         raise UserError(f"{runtime.device.name} lacks fp64, which float64 needs: use float32 or device cpu")
     held = features if features * dtype.itemsize <= _POINT_BYTES else 0
-    batch = min(max(_BATCH_BYTES // ((features + sums) * dtype.itemsize), 1), _LARGEST_BATCH) if held else 1
+    points_each = min(max(_THREAD_BYTES // ((features + sums) * dtype.itemsize), 1), _MOST_POINTS) if held else 1
     integer = dtype.kind == "i"
     types = {"VALUE": c_type(dtype), "SUM": "i64" if integer else c_type(dtype), "INTEGER": int(integer)}
-    constants = {**types, "FEATURES": held, "BATCH": batch, **defines}
-    return runtime.program("points.cuh", file, threads=_THREADS, shared_bytes=0, **constants), batch
+    constants = {**types, "FEATURES": held, "POINTS": points_each, **defines}
+    return runtime.program("points.cuh", file, threads=_THREADS, shared_bytes=0, **constants), points_each
 
 
 def _references(runtime: Runtime, rows: np.ndarray, dtype: np.dtype) -> Buffer:

@@ -14,9 +14,9 @@ import numpy as np
 import numpy.typing as npt
 
 import cuda_kernels
-from pipeline.backends.device import Device
-from pipeline.errors import UserError
-from pipeline.geometry import Vec, ceil_div
+from pipeline.base.device import Device
+from pipeline.base.errors import UserError
+from pipeline.base.geometry import Vec, ceil_div
 
 _VEC = np.dtype([("z", np.int32), ("y", np.int32), ("x", np.int32)])
 
@@ -70,7 +70,7 @@ class Runtime(ABC):
         self._compiling = threading.Lock()
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def stream(self) -> Iterator[None]:
         """Take one of the device's queues. There are few, so that the device's memory bounds the work in flight."""
         queue = self._idle.get()
         try:
@@ -149,7 +149,7 @@ class Runtime(ABC):
     def _read(self, memory: Any, array: np.ndarray) -> None: ...
 
 
-def turns_for(memory: int) -> int:
+def streams_for(memory: int) -> int:
     """Two chunks in flight keep a GPU busy while one waits for the host. A third helps where there is room."""
     return 3 if memory >= 24 * 2**30 else 2
 

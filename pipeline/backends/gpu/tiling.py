@@ -8,7 +8,7 @@ from functools import lru_cache
 import numpy as np
 
 from pipeline.algorithms.meanshift import RANGE_STEPS, SUBPIXELS, MeanShift
-from pipeline.geometry import Vec, ceil_div, vec
+from pipeline.base.geometry import Vec, ceil_div, vec
 
 _MAX_SUMMED = 0xFFFF // (2 * RANGE_STEPS - 1)  # pixels whose shifted differences fit a 16-bit sum
 _MAX_RADIUS = 248  # in 1/16 pixel: a line's mask fits 31 bits, and its half length a byte

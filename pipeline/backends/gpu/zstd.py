@@ -36,7 +36,7 @@ def _counts(kind: int) -> list[int]:
     return counts
 
 
-def _describe(counts: list[int]) -> bytes:
+def _table_header(counts: list[int]) -> bytes:
     """A table as a block's header holds it."""
     bits, length, remaining, code = ACCURACY - 5, 4, _STATES, 0
     while remaining:
@@ -73,6 +73,6 @@ def _lengths(kind: int) -> np.ndarray:
     return codes << 24 | np.take(_EXTRA_BITS[kind], codes) << 16 | (sizes - _BASES[kind][codes]) & 0xFFFF
 
 
-HEADER = np.frombuffer(b"".join(_describe(_counts(kind)) for kind in range(3)), np.uint8)
+HEADER = np.frombuffer(b"".join(_table_header(_counts(kind)) for kind in range(3)), np.uint8)
 TRANSITIONS = np.stack([_transitions(_counts(kind)) for kind in range(3)])
 LENGTHS = np.stack([_lengths(_LITERALS), _lengths(_MATCHES)]).astype(np.int32)

@@ -20,7 +20,7 @@ def add_parser(commands: Any) -> None:
 
 def main(options: argparse.Namespace) -> None:
     config = input_from(options)
-    from pipeline.convert import convert
+    from pipeline.api.convert import convert
 
     convert(config, options.output)
     print(options.output)

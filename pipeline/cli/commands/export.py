@@ -5,8 +5,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import UserError
-from pipeline.limits import MAX_PIXELS
+from pipeline.base.errors import UserError
+from pipeline.base.limits import MAX_PIXELS
+from pipeline.results.layers import LABEL_LAYERS, REGIONS
 
 
 def add_parser(commands: Any) -> None:
@@ -16,7 +17,7 @@ def add_parser(commands: Any) -> None:
         description="Write a layer of a result as outlines, pixels or rows.",
     )
     parser.add_argument("result", metavar="RESULT", help="the output folder of a run")
-    parser.add_argument("--layer", choices=["regions", "clusters", "classes"], default="regions")
+    parser.add_argument("--layer", choices=LABEL_LAYERS, default=REGIONS.name)
     add = parser.add_argument
     add("--to", required=True, metavar="FILE", help="a .geojson, .geojson.gz, .gpkg, .ome.tif, .tif or .csv")
     add("--roi", help="a part, in level-0 pixels of the uncropped image, such as y=0:8000,x=2000:6000")
@@ -38,7 +39,7 @@ def main(options: argparse.Namespace) -> None:
             raise UserError(f"--{name.replace('_', '-')} should be from 0 to {MAX_PIXELS:,}, not {value}")
     chosen = Options(_parse_roi(options.roi), **lengths, split=options.split, force=options.force)
     to = Path(options.to).expanduser()
-    print(f"{to}: {export(Result(options.result), options.layer, to, chosen)}")
+    print(f"{to}: {export(Result(options.result), LABEL_LAYERS[options.layer], to, chosen)}")
 
 
 def _parse_roi(text: str | None) -> dict[str, tuple[int, int]]:

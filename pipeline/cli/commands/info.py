@@ -35,9 +35,12 @@ def input_from(options: argparse.Namespace) -> "InputConfig":
 
 @contextmanager
 def _without_cupy() -> Iterator[None]:
-    """zarr-python imports CuPy wherever it is installed, which takes seconds."""
+    """Keep CuPy from being imported in the block. zarr-python imports it wherever it is installed, which takes seconds.
+
+    Python raises ImportError for a module whose entry in `sys.modules` is None, so zarr-python takes CuPy for absent.
+    """
     modules: dict[str, Any] = sys.modules
-    modules.setdefault("cupy", None)  # makes its import fail
+    modules.setdefault("cupy", None)
     try:
         yield
     finally:

@@ -5,9 +5,9 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from pipeline.base.errors import UserError
+from pipeline.base.files import atomic_path
 from pipeline.cli.options import add_config_options, config_from
-from pipeline.errors import UserError
-from pipeline.files import atomic_path
 
 
 def add_parser(commands: Any) -> None:
@@ -32,9 +32,9 @@ def main(options: argparse.Namespace) -> None:
     config = config_from(options)
     if options.size is not None and not 16 <= options.size <= 2048:
         raise UserError(f"--size should be from 16 to 2048, not {options.size}")
+    from pipeline.api.preview import preview
+    from pipeline.api.preview.sheet import contact_sheet
     from pipeline.config.load import parse_setting
-    from pipeline.preview import preview
-    from pipeline.preview.sheet import contact_sheet
 
     logging.getLogger("pipeline").setLevel(logging.WARNING)  # every panel would report every stage
     sweeps = list(map(parse_setting, options.sweep))

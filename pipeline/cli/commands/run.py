@@ -29,12 +29,12 @@ def add_parser(commands: Any) -> None:
 def main(options: argparse.Namespace) -> int:
     config = config_from(options)
     if options.dry_run:
-        from pipeline.dry_run import describe_run
+        from pipeline.api.dry_run import describe_run
 
         print(*describe_run(config, options.shard), sep="\n")
         return 0
-    from pipeline.batch import SUMMARY, Batch
-    from pipeline.runner import run
+    from pipeline.api.run import run
+    from pipeline.results.batch import SUMMARY, Batch
 
     outcome = run(config, options.overwrite, options.shard)
     if not isinstance(outcome, Batch):
@@ -46,9 +46,10 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _line(result: "Result") -> str:
-    summary = result.summary
-    found = [f"{summary['regions']:,} regions"] if summary.get("regions") is not None else []
-    found += [f"{len(summary['kmeans']['centers'])} clusters"] if "kmeans" in summary else []
-    found += [f"{len(summary['svm']['classes'])} classes"] if "svm" in summary else []
-    megapixels, seconds = math.prod(summary["image"]["shape"]) / 1e6, summary["seconds"]["total"]
-    return f"{result.path}: {', '.join(found)}; {megapixels:,.1f} Mpx in {seconds:.1f} s on {summary['device']}"
+    """What a run found, in one line."""
+    record = result.record
+    found = [f"{record.regions:,} regions"] if record.regions is not None else []
+    found += [f"{len(record.kmeans.centers)} clusters"] if record.kmeans else []
+    found += [f"{len(record.svm.classes)} classes"] if record.svm else []
+    megapixels, seconds = math.prod(record.image.shape) / 1e6, record.seconds["total"]
+    return f"{result.path}: {', '.join(found)}; {megapixels:,.1f} Mpx in {seconds:.1f} s on {record.device}"

@@ -19,7 +19,7 @@ def add_parser(commands: Any) -> None:
 
 def main(options: argparse.Namespace) -> None:
     config = config_from(options)
-    from pipeline.learning.train import train
+    from pipeline.api.train import train
     from pipeline.results.result import MODEL
 
     svm = train(config, options.overwrite)["svm"]

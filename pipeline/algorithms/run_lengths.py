@@ -1,0 +1,84 @@
+"""A chunk's labels as runs along x: few bytes to copy from a device, and any box of them is quick to paint."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from pipeline.base.geometry import Box
+from pipeline.base.jit import jit
+
+WORD = 32  # pixels in a word of `starts`
+
+
+@dataclass(frozen=True)
+class RunLengths:
+    starts: np.ndarray  # (z, y, word) of uint32: a bit for each pixel that starts a run. A word's first pixel does.
+    values: np.ndarray  # each run's value, in raster order
+
+    @cached_property
+    def first_runs(self) -> np.ndarray:
+        """For each word, the number of its first run."""
+        return _count_before(np.bitwise_count(self.starts).reshape(-1)).reshape(self.starts.shape)
+
+    def lookup(self, table: np.ndarray) -> "RunLengths":
+        return RunLengths(self.starts, table.take(self.values))
+
+    def paint(self, box: Box, out: np.ndarray, at: Box) -> None:
+        """Write the values of `box` into the box `at` of `out`."""
+        _paint(self.starts, self.first_runs, self.values, box.start, box.shape, out, at.start)
+
+    def read(self, box: Box) -> np.ndarray:
+        out = np.empty(box.shape, self.values.dtype)
+        self.paint(box, out, Box.of(box.shape))
+        return out
+
+
+@dataclass(frozen=True)
+class LabelledChunk:
+    """A chunk once its regions have their numbers."""
+
+    box: Box
+    runs: RunLengths  # of fragment numbers
+    labels: np.ndarray  # of each fragment, after the 0 of masked pixels
+
+
+@jit
+def _count_before(counts: np.ndarray) -> np.ndarray:
+    """NumPy's `cumsum` would hold the GIL."""
+    before, total = np.empty(len(counts), np.int32), 0
+    for word in range(len(counts)):
+        before[word] = total
+        total += counts[word]
+    return before
+
+
+@jit
+def _paint(
+    starts: np.ndarray,
+    first_runs: np.ndarray,
+    values: np.ndarray,
+    start: tuple,
+    shape: tuple,
+    out: np.ndarray,
+    at: tuple,
+) -> None:
+    left, right = start[2], start[2] + shape[2]
+    for z in range(shape[0]):
+        for y in range(shape[1]):
+            row = out[at[0] + z, at[1] + y]
+            for word in range(left // WORD, (right + WORD - 1) // WORD):
+                bits = np.int64(starts[start[0] + z, start[1] + y, word])
+                run = np.int64(first_runs[start[0] + z, start[1] + y, word]) - 1
+                x = word * WORD
+                to = at[2] + x - left
+                # Unsigned indices spare numba its test for negative ones, which would double the time.
+                if left <= x and x + WORD <= right:
+                    for bit in range(WORD):
+                        run += bits >> bit & 1
+                        row[np.uint64(to + bit)] = values[np.uint64(run)]
+                else:
+                    for bit in range(min(WORD, right - x)):
+                        run += bits >> bit & 1
+                        if x + bit >= left:
+                            row[to + bit] = values[run]

@@ -1,0 +1,105 @@
+"""Write an input as OME-Zarr, with all that decides its labels: pixel size, colours, nodata and mask."""
+
+import json
+import math
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.base.errors import UserError
+from pipeline.base.files import PARTIAL, write_json
+from pipeline.base.geometry import Box, Vec
+from pipeline.cluster.executor import ThreadExecutor
+from pipeline.config.input import InputConfig
+from pipeline.results.omezarr import LayerWriter, ReadBox, reader_of
+from pipeline.sources import open_image
+from pipeline.sources.image import Image
+from pipeline.stages.layers import write_layer
+from pipeline.stages.runner import StageRunner, TaskContext
+
+_TASK_BYTES = 2**26
+
+
+def convert(config: InputConfig, path: Path) -> None:
+    """Writes every time point, unless `config` names one. The folder appears whole or not at all."""
+    if path.exists() and (path.is_file() or any(path.iterdir())):
+        raise UserError(f"{path} exists: delete it, or choose another name")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        temporary = tempfile.TemporaryDirectory(PARTIAL, f".{path.name}.", path.parent)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from error
+    with temporary as folder:
+        first = open_image(config, Path(folder, "decoded"))
+        times = [config.time] if "time" in config.model_fields_set else range(first.lengths.get("t", 1))
+        frames = [Path(folder, str(time), path.name) for time in times]
+        for time, frame in zip(times, frames, strict=True):
+            _write_frame(Image(first.raster, config.model_copy(update={"time": time})), frame)
+        group = json.loads((frames[0] / "zarr.json").read_bytes())
+        _add_attributes(group["attributes"], first)
+        if len(frames) > 1:
+            _stack(frames, group["attributes"]["ome"]["multiscales"][0])
+        write_json(frames[0] / "zarr.json", group)
+        frames[0].replace(path)
+
+
+def _needs_alpha(image: Image) -> bool:
+    return image.alpha is not None or image.raster.has_gaps
+
+
+def _write_frame(image: Image, path: Path) -> None:
+    info, channels = image.info, image.info.channels + _needs_alpha(image)
+    block: Vec = (1, 2048, 2048) if info.ndim == 2 else (64, 512, 512)
+    while math.prod(block) * channels * image.dtype.itemsize > _TASK_BYTES and block[2] > 64:
+        block = (block[0], block[1] // 2, block[2] // 2)
+    runner = StageRunner(ThreadExecutor(), image, path.parent)
+    write_layer(runner, LayerWriter(path, info, info.dtype, "0.5", channels, block), _read, "convert")
+
+
+def _read(context: TaskContext, block: Box) -> ReadBox:
+    image = context.source.open()
+    pixels = image.read(block)
+    planes = np.moveaxis(pixels.values, -1, 0)
+    if _needs_alpha(image):
+        opaque = np.full(block.shape, 1 if image.dtype.kind == "f" else np.iinfo(image.dtype).max, image.dtype)
+        planes = np.concatenate([planes, (opaque if pixels.valid is None else opaque * pixels.valid)[None]])
+    return reader_of(planes, block)
+
+
+def _add_attributes(attributes: dict[str, Any], image: Image) -> None:
+    """Add what OME-Zarr has no place for."""
+    info, alpha = image.info, _needs_alpha(image)
+    names = [*(info.channel_names or ())]
+    attributes["seamfree"] = {
+        "rgb": info.rgb,
+        "alpha": info.channels if alpha else None,
+        "channel_names": [*names, "alpha"] if names and alpha else names,
+        "nodata": image.nodata if math.isfinite(image.nodata or 0) else None,  # such pixels are masked anyway
+        "crs": info.crs,
+        "transform": info.transform,
+    }
+    if alpha and (shown := attributes["ome"].get("omero", {}).get("channels")):
+        shown[info.channels :] = [shown[0] | {"label": "alpha", "color": "FFFFFF", "active": False}]
+
+
+def _stack(frames: list[Path], multiscale: dict[str, Any]) -> None:
+    """Give the first image a leading time axis, and move the shards of all into it."""
+    multiscale["axes"].insert(0, {"name": "t", "type": "time"})
+    for dataset in multiscale["datasets"]:
+        scale, translation = dataset["coordinateTransformations"]
+        scale["scale"].insert(0, 1.0)
+        translation["translation"].insert(0, 0.0)
+        level = frames[0] / dataset["path"]
+        array = json.loads((level / "zarr.json").read_bytes())
+        array["shape"].insert(0, len(frames))
+        array["dimension_names"].insert(0, "t")
+        for layout in (array["chunk_grid"], array["codecs"][0]):
+            layout["configuration"]["chunk_shape"].insert(0, 1)
+        write_json(level / "zarr.json", array)
+        (level / "t").mkdir()
+        for time, frame in enumerate(frames):
+            if (shards := frame / dataset["path"] / "c").exists():
+                shards.rename(level / "t" / str(time))
+        (level / "t").rename(level / "c")

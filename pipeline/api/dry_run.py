@@ -1,0 +1,46 @@
+"""Say what a run would do. It writes nothing, and submits nothing."""
+
+import math
+from collections.abc import Iterator
+
+from dask.utils import parse_bytes
+
+from pipeline.api.batch import configs_of, is_batch
+from pipeline.backends import get_backend
+from pipeline.base.device import Device, Hardware
+from pipeline.cluster import LARGE
+from pipeline.cluster.resources import plan_workers
+from pipeline.config import Config
+from pipeline.plan import make_plan
+from pipeline.plan.describe import describe_costs, describe_device, describe_grid
+from pipeline.sources import FileSource
+
+_SUBMITTED = ("slurm", "pbs", "sge", "lsf")
+
+
+def describe_run(config: Config, shard: tuple[int, int] | None = None) -> Iterator[str]:
+    configs = configs_of(config, shard) if is_batch(config, shard) else [config]
+    for member in configs:
+        image = FileSource.of(member).open()
+        hardware = _hardware(config, math.prod(image.info.shape) * len(configs))
+        plan = make_plan(member, image, hardware)
+        yield f"input: {member.input.path}"
+        yield f"result: {member.output.path}"
+        yield describe_device(hardware)
+        yield from describe_grid(plan)
+        yield from describe_costs(plan, hardware, config.output.filtered)
+    if config.cluster.kind in _SUBMITTED:
+        from pipeline.cluster.jobs import make_job
+
+        yield f"jobs: {config.cluster.jobs} of\n{make_job(config.cluster, 'NODE_SPEC').job_script()}"
+
+
+def _hardware(config: Config, pixels: int) -> Hardware:
+    """This machine's; or, for jobs that are not submitted yet, what the config asks for."""
+    cluster = config.cluster
+    if cluster.kind in _SUBMITTED:
+        per_job = max(cluster.gpus, 1)
+        device = Device("cuda", "taken to have 16 GB", 16 * 10**9, 2) if cluster.gpus else Device("cpu", "the job's")
+        memory = parse_bytes(cluster.memory) // per_job
+        return Hardware(device, max(cluster.cores // per_job, 1), memory, cluster.jobs * per_job)
+    return plan_workers(config.compute, pixels >= LARGE)[0].hardware(get_backend(config.compute.device).device)

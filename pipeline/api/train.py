@@ -1,0 +1,100 @@
+"""The `train` command: one model from the annotations of several images."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.api.run import run
+from pipeline.base.errors import UserError
+from pipeline.base.files import write_json
+from pipeline.base.version import __version__
+from pipeline.cluster.executor import ThreadExecutor
+from pipeline.config import Config, load_config
+from pipeline.config.base import expand, stem
+from pipeline.config.learning import SvmConfig
+from pipeline.config.schema import STEM
+from pipeline.learning import fit
+from pipeline.learning.annotations import Annotations
+from pipeline.learning.model import FeatureSpec
+from pipeline.learning.sample import draw_sample, sample_features
+from pipeline.plan.inherit import check_agreement, resolve_settings
+from pipeline.results.result import MODEL, SUMMARY
+from pipeline.results.segmentation import Segmentation
+from pipeline.sources import FileSource
+from pipeline.sources.scaling import Scaling
+
+RECORD = "training.json"
+
+
+def train(config: Config, overwrite: bool = False) -> dict[str, Any]:
+    """Write model.npz and training.json to the output folder, and return what the latter holds.
+
+    Images that need regions are segmented into its folder `regions`, where a later call finds them. `overwrite`
+    segments them again.
+    """
+    svm, folder, paths = config.svm, Path(config.output.path), expand(config.input.path)
+    if svm is None or svm.model is not None:
+        raise UserError("train needs svm.annotations, and no svm.model")
+    if (
+        folder.is_file()
+        or (folder / SUMMARY).exists()
+        or ((folder / MODEL).exists() and not (folder / RECORD).exists())
+    ):
+        raise UserError(f"output.path {folder} holds a run or a file that train did not write: choose another folder")
+    configs = [load_config(config, [("input.path", path)]) for path in paths]
+    sources = [FileSource.of(each) for each in configs]
+    if len(paths) > 1 and STEM not in str(svm.annotations) and sources[0].open().info.crs is None:
+        raise UserError(f"svm.annotations needs {STEM} in it, to name a file for each of the {len(paths)} images")
+
+    spec, executor = _common_spec(svm, configs, sources), ThreadExecutor()
+    drawn = draw_sample([Annotations(*pair) for pair in zip(configs, sources, strict=True)], svm, executor)
+    features = np.empty((len(drawn.rows), spec.features))
+    for image in np.unique(drawn.rows["image"]):
+        regions = _regions(configs[image], spec, overwrite) if svm.over == "regions" else None
+        rows = drawn.rows["image"] == image
+        features[rows] = sample_features(drawn.rows["pixel"][rows], sources[image], spec, regions, executor)
+    model = fit.train(drawn, features, spec, svm)
+    record = {
+        "version": __version__,
+        "config": config.resolved(),
+        "images": paths,
+        "svm": model.record().model_dump(mode="json"),
+    }
+    try:
+        write_json(folder / RECORD, record)
+        model.save(folder / MODEL)
+    except OSError as error:
+        raise UserError(f"cannot write to output.path {folder}: {error.strerror}") from error
+    return record
+
+
+def _common_spec(svm: SvmConfig, configs: list[Config], sources: list[FileSource]) -> FeatureSpec:
+    """The images must be of one kind. Their automatic ranges become one that spans them all."""
+    names = [str(config.input.path) for config in configs]
+    scalings, settings = zip(
+        *(resolve_settings(c, s.open()) for c, s in zip(configs, sources, strict=True)), strict=True
+    )
+    first = FeatureSpec.of(svm, sources[0].open(), scalings[0], settings[0])
+    for name, source in zip(names[1:], sources[1:], strict=True):
+        first.check_fit(source.open().info, name, names[0])
+    keeps_regions = svm.over == "regions" and configs[0].regions_from
+    if all(scaling.ranges for scaling in scalings) and not keeps_regions:
+        ranges = np.array([scaling.ranges for scaling in scalings])
+        spanning = tuple(zip(ranges[..., 0].min(axis=0).tolist(), ranges[..., 1].max(axis=0).tolist(), strict=True))
+        return FeatureSpec.of(svm, sources[0].open(), Scaling("scaled", spanning), settings[0])
+    check_agreement(
+        dict(zip(names, scalings, strict=True)), dict(zip(names, settings, strict=True)) if keeps_regions else {}
+    )
+    return first
+
+
+def _regions(config: Config, spec: FeatureSpec, overwrite: bool) -> Segmentation:
+    if config.regions_from:
+        return Segmentation(Path(config.inputs["regions_from"]))
+    sections = {name: section for name, section in config.resolved().items() if name not in ("kmeans", "svm")}
+    changes = {
+        "features.range": spec.scaling.ranges or "auto",
+        "output.path": Path(config.output.path, "regions", stem(str(config.input.path))),
+    }
+    return Segmentation(run(load_config(sections, changes.items()), overwrite).path)

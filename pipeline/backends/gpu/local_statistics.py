@@ -1,0 +1,28 @@
+"""A pixel's local means and deviations on a GPU."""
+
+import math
+
+import numpy as np
+
+from pipeline.algorithms.backend import Features
+from pipeline.algorithms.local_statistics import LocalStatistics
+from pipeline.backends.gpu.runtime import Buffer, Runtime
+from pipeline.base.geometry import Box
+
+
+def pixel_features(runtime: Runtime, features: Features, box: Box, statistics: LocalStatistics) -> Buffer:
+    values, program = features.values, runtime.program("local_statistics.cu")
+    window = values.shape[1:]
+    count = math.prod(window)
+    sums, wider = runtime.empty((3, count), np.int64), runtime.empty((3, count), np.int64)
+    out = runtime.empty((statistics.features, box.size), np.float32)
+    for radii, channel, mean_row, std_row in statistics.rows():
+        runtime.launch(program, "start_sums", count, values, count, channel, sums)
+        for axis, radius in enumerate(radii):
+            if radius:
+                line = window[axis], math.prod(window[axis + 1 :]), radius
+                runtime.launch(program, "sum_along", 3 * count, sums, 3 * count, *line, wider)
+                sums, wider = wider, sums
+        arguments = values, sums, window, channel, box.start, box.shape, mean_row, std_row, out
+        runtime.launch(program, "write_moments", box.size, *arguments)
+    return out

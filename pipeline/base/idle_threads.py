@@ -1,0 +1,65 @@
+"""Let the last tasks of a stage use the threads that have no task left."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any
+
+_current: ContextVar["IdleThreads"] = ContextVar("crew")
+
+
+class IdleThreads:
+    """Counts how many of a worker's threads are idle. A task never waits for a helper: the helper gives way."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = self.idle = threads
+        self._lock = threading.Lock()
+
+    def run(self, task: Callable[..., Any], *arguments: Any) -> Any:
+        token = _current.set(self)
+        self.add_idle(-1)
+        try:
+            return task(*arguments)
+        finally:
+            self.add_idle(1)
+            _current.reset(token)
+
+    def add_idle(self, threads: int) -> None:
+        with self._lock:
+            self.idle += threads
+
+    def borrow(self, most: int) -> int:
+        with self._lock:
+            lent = max(min(self.idle, most), 0)
+            self.idle -= lent
+        return lent
+
+
+def parallel_for(work: Callable[[Any], None], items: Iterable[Any]) -> None:
+    """Call `work` on each item, in any order. In a crew's task, a helper joins in for each idle thread.
+
+    No item is None, and each is quick, since a helper only gives way between two of them.
+    """
+    idle_threads, waiting = _current.get(None) or IdleThreads(0), deque(items)
+
+    def take() -> Any:
+        with suppress(IndexError):
+            return waiting.popleft()
+
+    def help_out() -> None:
+        try:
+            while idle_threads.idle >= 0 and (item := take()) is not None:
+                work(item)
+        finally:
+            idle_threads.add_idle(1)
+
+    helpers = []
+    with ThreadPoolExecutor(max(idle_threads.threads, 1), "helper") as pool:
+        while (item := take()) is not None:
+            helpers += [pool.submit(help_out) for _ in range(idle_threads.borrow(len(waiting)))]
+            work(item)
+    for helper in helpers:
+        helper.result()

@@ -1,0 +1,29 @@
+"""How loops on the host are compiled, with numba."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+
+
+def jit(function: Callable[..., Any]) -> Any:
+    """Compile with numba: free of the GIL, and cached on disk where there is a folder to write to."""
+    try:
+        return numba.njit(function, nogil=True, cache=True, error_model="numpy")
+    except RuntimeError:  # a read-only install with a read-only home
+        return numba.njit(function, nogil=True, error_model="numpy")
+
+
+def inline(function: Callable[..., Any]) -> Any:
+    """Compile a helper into its callers. Their cache does not notice an edit to a helper in another file."""
+    return numba.njit(function, inline="always", error_model="numpy")
+
+
+def load_numba() -> None:
+    """Start numba ahead of need: the first call of any compiled function takes it about a second."""
+    _nothing()
+
+
+@jit
+def _nothing() -> None:
+    pass

@@ -1,0 +1,99 @@
+"""The part of a layer that is exported: its pixels, its rows of the table, and where it lies."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pipeline.base.errors import UserError
+from pipeline.base.geometry import Box, ceil_div, vec
+from pipeline.base.progress import Progress
+from pipeline.results.layers import Layer
+from pipeline.results.legend import legend
+from pipeline.results.omezarr_reader import LayerReader
+from pipeline.results.result import Result
+from pipeline.results.rows import Rows
+
+_ROWS = 512  # in a strip
+_HELD_BYTES = 2**28
+
+
+@dataclass(frozen=True)
+class Options:
+    roi: dict[str, tuple[int, int]] = field(default_factory=dict)  # in level-0 pixels of the uncropped image
+    min_area: int = 0  # this and the next two are in pixels of the result
+    min_hole: int = 0
+    simplify: float = 0
+    split: bool = False
+    force: bool = False
+
+
+class Cutout:
+    def __init__(self, result: Result, layer: Layer, options: Options, each: Callable[..., Any]) -> None:
+        self.labels = LayerReader(result.layer_folder(layer.name))
+        self.result, self.layer, self.options, self._each = result, layer, options, each
+        self.image = result.record.image
+        self.legend = legend(result.record, layer)
+        self.downsample = (1.0, *self.image.downsample)[-3:]
+        self.box = self._choose_box()
+
+    def _choose_box(self) -> Box:
+        """The pixels of the result that meet the roi."""
+        spans = []
+        for axis, origin, length, factor in zip(
+            "zyx", self.image.origin, self.image.shape, self.downsample, strict=True
+        ):
+            low, high = origin * factor, (origin + length) * factor
+            start, stop = self.options.roi.get(axis, (low - 1, high + 1))
+            if stop <= low or start >= high:
+                raise UserError(f"--roi has {axis}={start}:{stop}, but the result covers {axis}={low:.0f}:{high:.0f}")
+            spans.append((math.floor(start / factor) - origin, math.ceil(stop / factor) - origin))
+        return Box(*map(vec, zip(*spans, strict=True))) & Box.of(self.image.shape)
+
+    @property
+    def transform(self) -> np.ndarray:
+        """From (column, row, 1) of the box's pixel corners to (x, y): on the map, or else in level-0 pixels."""
+        (_, top, left), (_, down, across) = self.image.origin, self.downsample
+        whole = np.reshape(self.image.transform or (across, 0, left * across, 0, down, top * down), (2, 3))
+        return whole @ [[1, 0, self.box.start[2]], [0, 1, self.box.start[1]], [0, 0, 1]]
+
+    def plane(self, z: int) -> int:
+        """A plane of the result as a plane of the uncropped image."""
+        return round((z + self.image.origin[0]) * self.downsample[0])
+
+    @cached_property
+    def rows(self) -> Rows:
+        return Rows(self.layer.table_path(self.result.path), self._each)
+
+    @property
+    def row_filter(self) -> Any:
+        """The regions that are large enough, and whose bounding box meets the roi."""
+        from pyarrow.compute import field as column
+
+        chosen = column("size") >= self.options.min_area
+        for axis, span in zip("zyx", self.box.slices, strict=True):
+            if axis in self.image.axes:
+                chosen &= (column(f"max_{axis}") >= span.start) & (column(f"min_{axis}") < span.stop)
+        return chosen
+
+    def strips(self, stride: int = 1) -> Iterator[tuple[int, int, np.ndarray]]:
+        """Every `stride`th row and column of the box, plane by plane: z, a row's number, and a strip from there."""
+        (first, top, left), (last, _, right) = self.box.start, self.box.stop
+        height, width = (ceil_div(side, stride) for side in self.box.shape[1:])
+        # A stack's tiles are many planes deep, so decode each for as many planes as there is room for.
+        depth = min(max(_HELD_BYTES // (height * width * self.labels.dtype.itemsize), 1), self.labels.tile[0])
+        with Progress("pyramid" if stride > 1 else "export", self.box.size, "px") as progress:
+            for front in range(first, last, depth):
+                planes = range(front, min(front + depth, last))
+                boxes = {
+                    y: Box((front, top + y * stride, left), (planes.stop, top + (y + _ROWS) * stride, right)) & self.box
+                    for y in range(0, height, _ROWS)
+                }
+                held = {y: self.labels.read(box, self._each, stride) for y, box in boxes.items() if len(planes) > 1}
+                for z in planes:
+                    for y, box in boxes.items():
+                        progress.advance(box.size // len(planes))
+                        yield z, y, (held[y] if held else self.labels.read(box, self._each, stride))[z - front]

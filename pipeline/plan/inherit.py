@@ -1,0 +1,75 @@
+"""What a run takes over from a model or from earlier regions, and the faults that show before any chunk runs."""
+
+import logging
+
+from pipeline.base.errors import UserError
+from pipeline.config import Config
+from pipeline.config.schema import MeanShiftConfig
+from pipeline.learning.model import Model
+from pipeline.sources.image import Image
+from pipeline.sources.scaling import Scaling, choose_scaling
+
+log = logging.getLogger(__name__)
+
+
+def resolve_settings(config: Config, image: Image) -> tuple[Scaling, MeanShiftConfig | None]:
+    """The run's scaling and mean-shift settings. A model and earlier regions bring theirs, and all must agree."""
+    scalings: dict[str, Scaling] = {}
+    settings = {} if config.meanshift is None else {"the config": config.meanshift}
+    if config.regions_from:
+        from pipeline.learning.reused import ReusedRegions
+
+        earlier, name = ReusedRegions.open(config), f"regions_from {config.inputs['regions_from']}"
+        earlier.check_fit(config, image)
+        scalings[name], settings[name] = earlier.scaling, earlier.meanshift
+    if config.svm and config.svm.model:
+        spec, name = Model.load(config.inputs["svm.model"]).spec, f"svm.model {config.inputs['svm.model']}"
+        spec.check_fit(image.info, str(config.input.path), name)
+        if config.svm.annotations:
+            log.warning("svm.model is given, so svm.annotations is not used")
+        if config.svm.over == "regions" and spec.over == "pixels":
+            raise UserError(f"svm.over is regions, but {name} was trained over pixels")
+        if spec.meanshift:
+            settings[name] = spec.meanshift
+        if spec.meanshift or not (settings or config.kmeans):  # over pixels, it makes its features itself
+            scalings[name] = spec.scaling
+    if config.features.range != "auto" or not scalings:
+        scalings["the config"] = choose_scaling(image, config.features)
+    check_agreement(scalings, settings)
+    if config.kmeans and config.kmeans.over == "regions" and not settings:
+        raise UserError("kmeans.over is regions, which needs a meanshift section or regions_from")
+    name, scaling = next(iter(scalings.items()))
+    if config.features.space not in ("auto", scaling.space):
+        raise UserError(f"features.space is {scaling.space} in {name}, but {config.features.space} in the config")
+    return scaling, next(iter(settings.values()), None)
+
+
+def check_annotations(config: Config, image: Image) -> None:
+    """Read as far as a second class."""
+    if not config.svm or config.svm.model:
+        return
+    from pipeline.learning.annotations import Annotations, check_classes
+
+    annotations = Annotations(config, image)
+    found: set[str | int] = set()
+    for tile in annotations.tiles():
+        found.update(map(annotations.class_of, tile.read()[2][1:].tolist()))
+        if len(found) > 1:
+            break
+    check_classes(found, annotations.path)
+
+
+def check_agreement(scalings: dict[str, Scaling], settings: dict[str, MeanShiftConfig]) -> None:
+    """Both are by the name of where they come from."""
+    keys: dict[str, dict[str, object]] = {
+        "features.space": {name: scaling.space for name, scaling in scalings.items()},
+        "features.range": {name: [list(pair) for pair in scaling.ranges or ()] for name, scaling in scalings.items()},
+        **{
+            f"meanshift.{key}": {name: getattr(each, key) for name, each in settings.items()}
+            for key in MeanShiftConfig.model_fields
+        },
+    }
+    for key, values in keys.items():
+        for (first, expected), (name, value) in zip(values.items(), list(values.items())[1:], strict=False):
+            if value != expected:
+                raise UserError(f"{key} is {expected} in {first}, but {value} in {name}: they must be the same")

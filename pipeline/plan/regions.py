@@ -1,0 +1,35 @@
+"""From the `meanshift` section to the integers that decide an image's regions."""
+
+import numpy as np
+
+from pipeline.algorithms.chunk import RegionSpec
+from pipeline.algorithms.meanshift import RANGE_STEPS, MeanShift
+from pipeline.algorithms.sums import SumLayout
+from pipeline.base.errors import UserError
+from pipeline.base.limits import MAX_RADIUS
+from pipeline.config.schema import MeanShiftConfig
+from pipeline.sources.image import ImageInfo, per_axis
+from pipeline.sources.scaling import Scaling
+
+_LARGEST_LUV = 180  # no 8-bit colour has a larger L*, u* or v*
+
+
+def make_region_spec(image: ImageInfo, scaling: Scaling, config: MeanShiftConfig) -> RegionSpec:
+    radius, axes = config.spatial_radius, "yx" if config.per_plane else image.axes
+    if isinstance(radius, tuple):
+        radius = radius[-len(axes) :] if len(radius) == image.ndim else radius
+        radii = per_axis("meanshift.spatial_radius", radius, axes)
+    else:
+        radii = image.radii_along(radius)[-len(axes) :]
+    if max(radii) > MAX_RADIUS:
+        raise UserError(
+            f"meanshift.spatial_radius comes to {max(radii):.6g} pixels along one axis, past the limit of {MAX_RADIUS}"
+        )
+    link_radius = None if config.link_radius == "auto" else config.link_radius
+    meanshift = MeanShift.from_radii(radii, config.range_radius, link_radius, config.min_size)
+    features = scaling.feature_map(image, RANGE_STEPS / config.range_radius)
+    if scaling.space == "luv" and _LARGEST_LUV * features.steps_per_unit > features.limit:
+        raise UserError(
+            f"meanshift.range_radius is under the limit of {_LARGEST_LUV * RANGE_STEPS / features.limit:.2g}"
+        )
+    return RegionSpec(image.shape, features, meanshift, SumLayout.choose(image.ndim, np.dtype(image.dtype), features))

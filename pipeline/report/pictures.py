@@ -1,0 +1,80 @@
+"""Planes of pixels and labels as pictures, for the report and the preview."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import PIL.Image
+
+from pipeline.base.geometry import Box
+from pipeline.results.legend import Category
+from pipeline.sources.image import Image, ImageInfo
+
+SHOWN = 3  # channels
+_OUTLINE = (255, 240, 0, 255)
+_HATCH = ((120, 130, 140, 70), (120, 130, 140, 230))
+
+
+def shown_values(image: Image, box: Box) -> np.ndarray:
+    """The channels that pictures show, in a box of the uncropped image. They include what the `mask` key hides."""
+    return image.read_channels(box, image.channels[:SHOWN]).values
+
+
+@dataclass(frozen=True)
+class Display:
+    """How the shown channels become colours: grey for one, green and magenta for two, else red, green, blue."""
+
+    low: np.ndarray
+    high: np.ndarray
+
+    @classmethod
+    def fit(cls, image: ImageInfo, samples: Sequence[np.ndarray]) -> "Display":
+        """`samples` are unmasked pixels, as (pixel, channel)."""
+        pixels = np.concatenate([sample[:: len(sample) // 2**15 + 1] for sample in samples])
+        pixels = pixels[np.isfinite(pixels).all(axis=1)].astype(float)
+        if (image.rgb and image.dtype == "uint8") or not len(pixels):
+            return cls(np.zeros(1), np.full(1, 255.0))
+        low, high = np.sort(pixels, axis=0)[[len(pixels) // 200, -1 - len(pixels) // 500]]
+        high = np.where(high > low, high, pixels.max(axis=0))
+        return cls(low, np.where(high > low, high, np.abs(low) * 2 + 1))
+
+    def picture(self, values: np.ndarray) -> PIL.Image.Image:
+        """`values` are (y, x, channel)."""
+        if values.dtype != np.uint8 or self.low.any() or (self.high != 255).any():
+            with np.errstate(over="ignore", invalid="ignore"):  # masked pixels may hold anything
+                values = np.nan_to_num((values - self.low) * (255 / (self.high - self.low))).clip(0, 255)
+        picks = {1: [0, 0, 0], 2: [1, 0, 1]}.get(values.shape[-1], slice(None))
+        return PIL.Image.fromarray(values[..., picks].astype(np.uint8))
+
+
+def borders(labels: np.ndarray) -> np.ndarray:
+    """True where the next pixel along y or x has another label."""
+    found = np.zeros(labels.shape, bool)
+    found[..., :-1, :] = labels[..., :-1, :] != labels[..., 1:, :]
+    found[..., :-1] |= labels[..., :-1] != labels[..., 1:]
+    return found
+
+
+def outlines(labels: np.ndarray, zoom: int) -> PIL.Image.Image:
+    """Lines one pixel wide, in a picture that is `zoom` times as large as the labels."""
+    return _overlay(borders(labels.repeat(zoom, axis=0).repeat(zoom, axis=1)), [_OUTLINE])
+
+
+def mask(labels: np.ndarray) -> PIL.Image.Image:
+    """Hatching, which no image can be taken for."""
+    diagonals = np.add.outer(*map(np.arange, labels.shape))
+    return _overlay((labels == 0) * (1 + (diagonals % 8 < 2)), _HATCH)
+
+
+def categories(labels: np.ndarray, legend: Mapping[int, Category]) -> PIL.Image.Image:
+    """Past 255 categories, colours repeat."""
+    values = sorted(legend)
+    numbers = np.where(labels == 0, 0, np.searchsorted(values, labels) % 255 + 1)
+    return _overlay(numbers, [(*legend[value].colour, 190) for value in values[:255]])
+
+
+def _overlay(numbers: np.ndarray, colours: Sequence[tuple[int, ...]]) -> PIL.Image.Image:
+    """Clear where `numbers` is 0, and else its colour, counted from 1."""
+    picture = PIL.Image.fromarray(numbers.astype(np.uint8))
+    picture.putpalette([part for colour in [(0, 0, 0, 0), *colours] for part in colour], "RGBA")
+    return picture

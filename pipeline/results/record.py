@@ -1,0 +1,113 @@
+"""run.json as typed data. Its keys are part of the result's format, so a field is never renamed."""
+
+import math
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from pipeline.algorithms.features import Range, Space
+from pipeline.base.device import DeviceKind
+from pipeline.config.learning import Over
+from pipeline.config.schema import MeanShiftConfig
+from pipeline.sources.image import ImageInfo
+
+FORMAT = 1
+
+HeldOut = Literal["images", "shapes"]
+
+
+class ChunksRecord(BaseModel):
+    """The chunk grid."""
+
+    total: int
+    reused: int  # those that an interrupted run had finished
+    shape: list[int]
+
+
+class FeaturesRecord(BaseModel):
+    """The feature space, and for `scaled` each channel's range."""
+
+    space: Space
+    range: tuple[Range, ...] | None
+
+
+class KMeansRecord(BaseModel):
+    """What k-means found. Each list has an item for each cluster."""
+
+    centers: list[list[float]]  # in feature units, as is the inertia
+    inertia: float
+    iterations: int
+    converged: bool
+    areas: list[int]  # pixels
+    areas_mm2: list[float] | None = None
+    volumes_mm3: list[float] | None = None
+
+
+class ModelRecord(BaseModel):
+    """A trained SVM, and its score on the samples that were held out."""
+
+    over: Over
+    classes: list[str]
+    class_values: list[int]
+    gamma: float
+    support_vectors: int
+    held_out: HeldOut | None
+    accuracy: float | None
+    f1: dict[str, float | None] | None
+    confusion: tuple[tuple[int, ...], ...] | None
+
+
+class SvmRecord(ModelRecord):
+    """The SVM of a run, and the size of each class in the image."""
+
+    areas: dict[str, int]  # pixels
+    areas_mm2: dict[str, float] | None = None
+    volumes_mm3: dict[str, float] | None = None
+
+
+class Findings(BaseModel):
+    """What the stages of a run found. The entry of a stage that did not run is None, and is left out of the file."""
+
+    regions: int | None  # their number; this key is always there
+    chunks: ChunksRecord
+    meanshift: MeanShiftConfig | None = None  # of the regions that k-means or the SVM could use
+    kmeans: KMeansRecord | None = None
+    svm: SvmRecord | None = None
+
+
+class _Setting(BaseModel):
+    """What was run, on what, and where."""
+
+    format: int
+    version: str  # of seamfree
+    config: dict[str, Any]  # every key's value, as that version had them
+    fingerprints: dict[str, str]  # of the files that were read, by the key that names them
+    image: ImageInfo
+    features: FeaturesRecord
+    device: DeviceKind
+    device_name: str
+    workers: int
+
+
+class RunRecord(Findings, _Setting):
+    """All of run.json."""
+
+    seconds: dict[str, float]  # `total`, and each stage by its key
+
+    def to_json(self) -> dict[str, Any]:
+        """The file's content as plain data."""
+        absent = {name for name, field in type(self).model_fields.items() if not field.is_required()}
+        data = self.model_dump(mode="json", exclude={name for name in absent if getattr(self, name) is None})
+        for entry in ("kmeans", "svm"):
+            if self.image.ndim == 2 and entry in data:
+                del data[entry]["volumes_mm3"]
+        return data
+
+
+def real_sizes(image: ImageInfo, pixels: list[int] | dict[str, int]) -> dict[str, Any]:
+    """Counts of pixels as the field `areas_mm2`, or in a stack `volumes_mm3`. Empty if the pixel size is unknown."""
+    if not image.pixel_size:
+        return {}
+    size = math.prod(side / 1000 for side in image.pixel_size)
+    sizes = {name: n * size for name, n in pixels.items()} if isinstance(pixels, dict) else [n * size for n in pixels]
+    return {"areas_mm2" if image.ndim == 2 else "volumes_mm3": sizes}

@@ -1,0 +1,137 @@
+"""Read windows of a TIFF series. It holds no open file and no lock, and tifffile's codecs free the GIL."""
+
+import itertools
+import math
+import operator
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from pipeline.base.errors import UserError
+from pipeline.base.geometry import Box, Grid, vec
+from pipeline.sources.raster import Allocator, overlaps
+from pipeline.sources.readers.tiff_faults import logged_faults
+
+_JPEG = 7
+
+
+@dataclass(frozen=True)
+class _Page:
+    path: str
+    offsets: Sequence[int]
+    counts: Sequence[int]
+    tables: bytes | None = None
+    plain: bool = False  # the pixels lie in the file as they do in memory
+
+
+class TiffReader:
+    """The series' leading axes run over pages. A page has tifffile's five axes: plane, depth, row, column, sample."""
+
+    def __init__(self, series: Any) -> None:
+        key = series.keyframe
+        self._shape, self._page_shape = tuple(series.shape), tuple(key.shaped)
+        self._stored_dtype = series.dtype.newbyteorder(key.parent.byteorder)
+        self._dtype = series.dtype
+        self._leading = next(a for a in range(len(self._shape), -1, -1) if math.prod(self._shape[a:]) == key.size)
+        inner = [a for a in range(self._leading, len(self._shape)) if self._shape[a] > 1]
+        self._page_axes = dict(zip((a for a in range(5) if self._page_shape[a] > 1), inner, strict=True))
+        self._decode, self._header = key.decode, key.jpegheader
+        self._whole_jpegs = key.compression == _JPEG and key.jpegheader is None
+        self._kind = "tile" if key.is_tiled else "strip"
+        piece = (key.tiledepth, key.tilelength, key.tilewidth) if key.is_tiled else (key.rowsperstrip, key.imagewidth)
+        self._pieces = Grid(vec(self._page_shape[1:4]), vec(piece))
+
+        if series.dataoffset is not None:  # ImageJ lists only the first page of a large stack
+            starts = range(series.dataoffset, series.dataoffset + series.nbytes, key.nbytes)
+            self._pages = [_Page(key.parent.filehandle.path, [start], [key.nbytes], plain=True) for start in starts]
+        else:
+            self._pages = [_page_of(page, key) for page in series.pages]
+        self.files = tuple(dict.fromkeys(page.path for page in self._pages))
+        self.has_gaps = not all(all(page.counts) for page in self._pages)
+        for page in self._pages:
+            _check_whole(page, self._page_shape[0] * len(self._pieces), self._kind)
+        tile = (1, *((1, 1, 1) if self._pages[0].plain else self._pieces.cell), self._page_shape[4])
+        by_axis = {axis: tile[a] for a, axis in self._page_axes.items()}
+        self.tile = tuple(by_axis.get(axis, 1) for axis in range(len(self._shape)))
+
+    def read(self, selection: tuple[slice, ...], allocate: Allocator) -> tuple[np.ndarray, np.ndarray | None]:
+        out = allocate(tuple(part.stop - part.start for part in selection), self._dtype)
+        inner = tuple(selection[self._page_axes[a]] if a in self._page_axes else slice(0, 1) for a in range(5))
+        by_page = out.reshape(-1, *(part.stop - part.start for part in inner))
+        numbers = np.arange(len(self._pages)).reshape(self._shape[: self._leading])[selection[: self._leading]]
+        present = None
+        for place, number in enumerate(np.ravel(numbers)):
+            for gap in self._read_page(self._pages[number], inner, by_page[place]):
+                present = np.ones(by_page.shape, bool) if present is None else present
+                by_page[place][gap], present[place][gap] = 0, False
+        return out, None if present is None else present.reshape(out.shape)
+
+    def _read_page(self, page: _Page, inner: tuple[slice, ...], out: np.ndarray) -> list[tuple[Any, ...]]:
+        """Fill `out`, and return the places in it for which the file holds no bytes."""
+        try:
+            if page.plain:
+                out[:] = np.memmap(page.path, self._stored_dtype, "r", page.offsets[0], self._page_shape)[inner]
+                return []
+            with open(page.path, "rb", buffering=0) as file, logged_faults() as faults:
+                planes = enumerate(range(inner[0].start, inner[0].stop))
+                return [
+                    (at, *gap)
+                    for at, plane in planes
+                    for gap in self._read_plane(file, page, plane, inner, out[at], faults)
+                ]
+        except (OSError, IndexError, ValueError) as error:
+            raise error if isinstance(error, UserError) else UserError(f"cannot read {page.path}: {error}") from error
+
+    def _read_plane(
+        self, file: BinaryIO, page: _Page, plane: int, inner: tuple[slice, ...], out: np.ndarray, faults: list[str]
+    ) -> Iterator[tuple[slice, ...]]:
+        grid = self._pieces
+        box = Box(vec(part.start for part in inner[1:4]), vec(part.stop for part in inner[1:4]))
+        planes, rows, columns = (overlaps(*span) for span in zip(box.start, box.stop, grid.cell, strict=True))
+        for (z, from_z, to_z), (y, from_y, to_y) in itertools.product(planes, rows):
+            first = plane * len(grid) + z * grid.strides[0] + y * grid.strides[1] + columns[0][0]
+            indices = range(first, first + len(columns))
+            for index, data, (_, from_x, to_x) in zip(indices, _fetch(file, page, indices), columns, strict=True):
+                if not page.counts[index]:
+                    yield to_z, to_y, to_x
+                    continue
+                try:
+                    # libjpeg fills the rest of a cut-off stream with grey, and says nothing.
+                    if len(data) < page.counts[index] or (self._whole_jpegs and data.rfind(b"\xff\xd9") < 0):
+                        raise ValueError("it is cut off")
+                    piece, *_ = self._decode(data, index, jpegtables=page.tables, jpegheader=self._header)
+                    if faults:
+                        raise ValueError(faults[0])
+                    out[to_z, to_y, to_x] = piece[from_z, from_y, from_x, inner[4]]
+                except (RuntimeError, ValueError) as error:
+                    raise UserError(f"{page.path}: {self._kind} {index} cannot be decoded: {error}") from error
+
+
+def _page_of(page: Any, key: Any) -> _Page:
+    if page is None:
+        raise UserError(f"{key.parent.filehandle.path} lists planes that are missing: is a file of its set absent?")
+    plain = key.is_final and page.is_contiguous
+    return _Page(page.parent.filehandle.path, page.dataoffsets, page.databytecounts, page.jpegtables, plain)
+
+
+def _check_whole(page: _Page, pieces: int, kind: str) -> None:
+    if not page.plain and min(len(page.offsets), len(page.counts)) < pieces:
+        raise UserError(f"{page.path} is damaged: it lists {len(page.offsets):,} of its {pieces:,} {kind}s")
+    size = os.path.getsize(page.path)
+    if operator.index(max(map(operator.add, page.offsets, page.counts))) > size:
+        first = next(index for index, end in enumerate(map(operator.add, page.offsets, page.counts)) if end > size)
+        raise UserError(f"{page.path} is cut off: {kind} {first} ends past its {size:,} bytes")
+
+
+def _fetch(file: BinaryIO, page: _Page, indices: range) -> list[bytes]:
+    """The bytes of a row of pieces, in one read where they lie together."""
+    spans = [(page.offsets[index], page.counts[index]) for index in indices]
+    start, stop = min(offset for offset, _ in spans), max(map(sum, spans))
+    if len(indices) > 1 and stop - start > 2 * sum(count for _, count in spans):
+        return [_fetch(file, page, range(index, index + 1))[0] for index in indices]
+    file.seek(start)
+    data = file.read(stop - start)
+    return [data[offset - start : offset - start + count] for offset, count in spans]

@@ -1,0 +1,51 @@
+"""An image's scaling: the feature space that its pixels are compared in, and each channel's range."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline.algorithms.features import FeatureMap, Range, Space
+from pipeline.algorithms.fixed_point import FixedPoint
+from pipeline.base.errors import UserError
+from pipeline.base.limits import MAX_FEATURE
+from pipeline.config.schema import FeaturesConfig
+from pipeline.sources.image import Image, ImageInfo
+from pipeline.sources.survey import survey_ranges
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """The feature space, and for `scaled` each channel's range."""
+
+    space: Space
+    ranges: tuple[Range, ...] | None
+
+    def feature_map(self, image: ImageInfo, steps_per_unit: float) -> FeatureMap:
+        limit = min(MAX_FEATURE, (2**63 - 1) // math.prod(image.shape))
+        return FeatureMap(self.space, image.channels, steps_per_unit, limit, self.ranges)
+
+    def fixed_point(self, image: Image) -> FixedPoint:
+        """Raw values that are no small integers have no scale but the one that a survey finds."""
+        surveyed = self.space == "raw" and image.dtype.itemsize > 2
+        return FixedPoint.of(self.space, image.info.channels, survey_ranges(image) if surveyed else self.ranges)
+
+
+def choose_scaling(image: Image, config: FeaturesConfig) -> Scaling:
+    info = image.info
+    colour = info.channels == 3 and info.dtype == "uint8"
+    space = config.space
+    if space == "auto":
+        space = "luv" if colour and info.rgb and config.range == "auto" else "scaled"
+    if space == "luv" and not colour:
+        raise UserError(
+            f"features.space luv needs 3 channels of uint8, but the image has {info.channels} of {info.dtype}"
+        )
+    if config.range == "auto":
+        return Scaling(space, survey_ranges(image) if space == "scaled" else None)
+    if space != "scaled":
+        raise UserError(f"features.range is for features.space scaled, not {space}")
+    ranges = np.array(config.range, float)
+    if (ranges.ndim > 1 and len(ranges) not in (1, info.channels)) or not ranges.size:
+        raise UserError(f"features.range has {len(ranges)} pairs, but the image has {info.channels} channels")
+    return Scaling(space, tuple((low, high) for low, high in np.broadcast_to(ranges, (info.channels, 2)).tolist()))

@@ -1,0 +1,107 @@
+"""k-means, from points to centres, and over pixels on to the clusters layer.
+
+The points come in *point sets*, of one of three kinds:
+
+- pixels of up to three bytes: `colours` counts each group of chunks, and `points` adds the counts into one set
+- other pixels: each chunk is a set, and every pass reads it
+- regions: `points` makes a set of each part of the table
+
+Points that are few enough stay on one worker's device through all passes. Otherwise each pass is a task for each group
+of sets.
+"""
+
+import math
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.algorithms import colours
+from pipeline.backends import get_backend
+from pipeline.base.geometry import Box, ceil_div
+from pipeline.config.learning import KMeansConfig
+from pipeline.results.layers import CLUSTERS
+from pipeline.results.omezarr import ReadBox
+from pipeline.results.record import KMeansRecord
+from pipeline.stages.kmeans.histogram import add_colours, count_colours, make_look_up
+from pipeline.stages.kmeans.lloyd import fit_centres
+from pipeline.stages.kmeans.points import (
+    cluster_dtype,
+    features_of,
+    nearest_clusters,
+    read_chunk,
+    read_stored,
+    store_modes,
+)
+from pipeline.stages.layers import assembler, paint
+from pipeline.stages.runner import StageRunner, TaskContext
+
+_RESIDENT = 2**22  # features that one thread takes through all passes, if they are in several sets
+_RESIDENT_ON_GPU = 32  # times as many, where they take at most a quarter of its memory
+_LEAST_GROUP = 2**22  # pixels in a group of chunks
+_MOST_GROUPS = 512
+
+
+def cluster_pixels(runner: StageRunner, config: KMeansConfig) -> KMeansRecord:
+    """Fit the centres to the pixels, and write the clusters layer."""
+    chunks, scratch = runner.context.plan.chunks, runner.context.scratch
+    groups = _groups(len(chunks), ceil_div(_LEAST_GROUP, math.prod(chunks.cell)))
+    if _by_colour(runner.context):
+        runner.note_reused(len(chunks) - sum(len(groups[i]) for i in scratch.unfinished("colours", len(groups))))
+        pixels = partial(_pixels_of, runner.context, groups)
+        runner.complete("colours", partial(count_colours, groups=groups), len(groups), pixels)
+        runner.complete("points", partial(add_colours, groups=len(groups)), 1)
+        found = fit_centres(runner, config, read_stored, 1, None)
+        runner.complete("look-up", make_look_up, 1)
+    else:
+        runner.note_reused(0 if scratch.unfinished("centres", 1) else len(chunks))
+        resident = len(chunks) == 1 or _few_enough(runner, math.prod(chunks.shape))
+        found = fit_centres(runner, config, read_chunk, len(chunks), None if resident else groups)
+    paint(runner, CLUSTERS, cluster_dtype(config.clusters).name, _read_clusters)
+    return found
+
+
+def cluster_regions(runner: StageRunner, config: KMeansConfig, parts: list[Path], regions: int) -> KMeansRecord:
+    """Fit the centres to the modes in a table."""
+    runner.complete("points", partial(store_modes, parts=parts), len(parts))
+    resident = len(parts) == 1 or _few_enough(runner, regions)
+    return fit_centres(runner, config, read_stored, len(parts), None if resident else _groups(len(parts), 1))
+
+
+def _read_clusters(context: TaskContext, block: Box) -> ReadBox:
+    """A reader of the pixels' clusters within a block."""
+    image, chunks, backend = context.source.open(), context.plan.chunks, get_backend(context.device)
+    centres = context.scratch.open("centres")["centres"]
+    table = context.scratch.open("look-up").map("clusters") if _by_colour(context) else None
+
+    def label(box: Box) -> np.ndarray:
+        if table is not None:
+            return colours.look_up(image.read(box), table)
+        pixels = image.read(box, backend.host_array)
+        with backend.stream():
+            labels = nearest_clusters(backend, features_of(context, backend, pixels), centres).reshape(box.shape)
+        return labels if pixels.valid is None else labels * pixels.valid
+
+    boxes = (chunks.box(index) & block for index in chunks.overlapping(block))
+    return assembler(block, 1, cluster_dtype(len(centres)).name, ((box, label(box)[None]) for box in boxes))
+
+
+def _by_colour(context: TaskContext) -> bool:
+    return colours.fits(context.plan.image.channels, context.plan.image.dtype)
+
+
+def _few_enough(runner: StageRunner, points: int) -> bool:
+    memory, features = (
+        runner.executor.hardware(runner.context.device).device.memory,
+        points * runner.context.plan.image.channels,
+    )
+    return features <= (min(_RESIDENT * _RESIDENT_ON_GPU, memory // 48) if memory else _RESIDENT)
+
+
+def _groups(count: int, least: int) -> list[range]:
+    size = max(least, ceil_div(count, _MOST_GROUPS))
+    return [range(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def _pixels_of(context: TaskContext, groups: list[range], index: int) -> int:
+    return sum(context.plan.chunks.box(chunk).size for chunk in groups[index])

@@ -1,0 +1,37 @@
+"""The tasks of k-means over pixels of up to three bytes, whose points are the distinct colours with their counts."""
+
+import numpy as np
+
+from pipeline.algorithms import colours
+from pipeline.backends import get_backend
+from pipeline.stages.kmeans.points import clusters_of, features_of
+from pipeline.stages.runner import TaskContext
+
+
+def count_colours(context: TaskContext, index: int, groups: list[range]) -> None:
+    """A task: the histogram of a group of chunks."""
+    image, histogram = context.source.open(), np.zeros(colours.CODES, np.int64)
+    for chunk in groups[index]:
+        colours.count(image.read(context.plan.chunks.box(chunk)), histogram)
+    codes = np.flatnonzero(histogram != 0)
+    context.scratch.write("colours", index, {"codes": codes.astype(np.uint32), "counts": histogram[codes]}, ["counts"])
+
+
+def add_colours(context: TaskContext, _: int, groups: int) -> None:
+    """A task: add the histograms into one point set."""
+    image, histogram = context.plan.image, np.zeros(colours.CODES, np.int64)
+    for index in range(groups):
+        stored = context.scratch.open("colours", index)
+        histogram[stored["codes"]] += stored["counts"]
+    codes, backend = np.flatnonzero(histogram != 0), get_backend(context.device)
+    with backend.stream():
+        features = backend.to_host(features_of(context, backend, colours.decode(codes, image.channels, image.dtype)))
+    context.scratch.write("points", 0, {"features": features[:, 0, 0], "weights": histogram[codes], "numbers": codes})
+
+
+def make_look_up(context: TaskContext, _: int) -> None:
+    """A task: the cluster of every colour, as a look-up table."""
+    clusters = clusters_of(context, 0)
+    table = np.zeros(colours.CODES, clusters.dtype)
+    table[context.scratch.open("points")["numbers"]] = clusters
+    context.scratch.write("look-up", 0, {"clusters": table})

@@ -1,0 +1,79 @@
+"""The point sets of k-means: how a task reads one, and gives its points their clusters."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.algorithms.backend import Backend
+from pipeline.algorithms.features import Pixels
+from pipeline.algorithms.fixed_point import FixedPoint
+from pipeline.algorithms.kmeans import PointSet
+from pipeline.algorithms.sampling import raster_indices
+from pipeline.backends import get_backend
+from pipeline.stages.runner import TaskContext
+
+# It reads a point set, and returns the function that puts it on the device, to be called within a stream.
+ReadPointSet = Callable[[TaskContext, Backend, int], Callable[[], PointSet]]
+
+
+def fixed_point(context: TaskContext) -> FixedPoint:
+    """The integer features of the run's k-means."""
+    assert context.plan.kmeans is not None
+    return context.plan.kmeans
+
+
+def features_of(context: TaskContext, backend: Backend, pixels: Pixels) -> Any:
+    """Pixels as those features, on the device."""
+    return backend.features(pixels, fixed_point(context).pixels).values
+
+
+def cluster_dtype(clusters: int) -> np.dtype:
+    """The type of the clusters layer."""
+    return np.min_scalar_type(clusters)
+
+
+def nearest_clusters(backend: Backend, features: Any, centres: np.ndarray) -> np.ndarray:
+    """The cluster, from 1, of each point on the device."""
+    return backend.to_host(backend.nearest(features, centres, planar=True)[0]).astype(cluster_dtype(len(centres))) + 1
+
+
+def clusters_of(context: TaskContext, index: int) -> np.ndarray:
+    """The cluster, from 1, of each point in a stored point set."""
+    backend, centres = get_backend(context.device), context.scratch.open("centres")["centres"]
+    load = read_stored(context, backend, index)
+    with backend.stream():
+        return nearest_clusters(backend, load().features, centres)
+
+
+def read_chunk(context: TaskContext, backend: Backend, index: int) -> Callable[[], PointSet]:
+    """The pixels of a chunk as a point set."""
+    box = context.plan.chunks.box(index)
+    pixels = context.source.open().read(box, backend.host_array)
+    return lambda: PointSet(
+        features_of(context, backend, pixels), None, lambda: raster_indices(box, context.plan.image.shape).ravel()
+    )
+
+
+def read_stored(context: TaskContext, backend: Backend, index: int) -> Callable[[], PointSet]:
+    """A point set that the stage `points` left in scratch."""
+    stored = context.scratch.open("points", index)
+    features, weights = stored["features"], stored["weights"]
+    return lambda: PointSet(backend.to_device(features), backend.to_device(weights), lambda: stored["numbers"])
+
+
+def store_modes(context: TaskContext, index: int, parts: list[Path]) -> None:
+    """A task: store the modes in one part of the table as a point set, weighted by size."""
+    from pipeline.results.table import read_part
+
+    fixed, modes = fixed_point(context), [f"mode_{c}" for c in range(context.plan.image.channels)]
+    table = read_part(parts[index], ["label", "size", *modes])
+    steps = fixed.to_steps(np.column_stack([table[name] for name in modes]))
+    fixed.pixels.check(steps.min(initial=0), steps.max(initial=0))
+    arrays = {
+        "features": steps.T.astype(np.int32),
+        "weights": table["size"],
+        "numbers": table["label"].astype(np.int64),
+    }
+    context.scratch.write("points", index, arrays)

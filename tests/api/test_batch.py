@@ -1,0 +1,105 @@
+"""Batches."""
+
+import csv
+import gc
+
+import numpy as np
+import psutil
+import pytest
+import yaml
+
+import pipeline
+from pipeline.api import run as runner
+from pipeline.cli import main
+from tests.support.images import patches
+from tests.support.runs import config_for, save
+
+
+@pytest.fixture
+def config(tmp_path):
+    (tmp_path / "slides").mkdir()
+    for seed, name in enumerate(["=a", "b", "c"]):
+        save(tmp_path / "slides" / f"{name}.tif", patches(np.random.default_rng(seed), (40, 40), 3))
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config_for("slides/*.tif", tmp_path / "out")))
+    return str(tmp_path / "config.yaml")
+
+
+def summary(tmp_path):
+    with (tmp_path / "out" / "summary.csv").open(newline="") as file:
+        return {row["name"]: row for row in csv.DictReader(file)}
+
+
+def test_a_damaged_slide_is_named_and_the_rest_finish_on_one_cluster(tmp_path, capsys, monkeypatch, config):
+    starts, start = [], runner.start_cluster
+    monkeypatch.setattr(runner, "start_cluster", lambda *arguments: starts.append(1) or start(*arguments))
+    damaged = tmp_path / "slides" / "b.tif"
+    whole = damaged.read_bytes()
+    damaged.write_bytes(whole[:900])
+    assert main(["run", config]) == 1
+    assert capsys.readouterr().out.endswith("2 done, 1 failed: b\n")
+    rows = summary(tmp_path)
+    assert [(name, row["status"]) for name, row in rows.items()] == [("'=a", "done"), ("b", "failed"), ("c", "done")]
+    assert "cut off" in rows["b"]["error"]
+    assert int(rows["c"]["regions"]) == pipeline.Result(tmp_path / "out" / "c").summary["regions"]
+    assert len(starts) == 1
+
+    finished = (tmp_path / "out" / "c" / "run.json").stat().st_mtime_ns
+    damaged.write_bytes(whole)
+    assert main(["run", config]) == 0
+    assert (summary(tmp_path)["b"]["status"], summary(tmp_path)["b"]["error"]) == ("done", "")
+    assert (tmp_path / "out" / "c" / "run.json").stat().st_mtime_ns == finished
+    assert main(["run", config]) == 0
+    assert len(starts) == 2
+    assert main(["run", config, "--set", "meanshift.min_size=3"]) == 2
+
+
+def test_shards_share_the_folder_and_its_summary(tmp_path, config):
+    assert list(pipeline.run(config, shard=(1, 2)).results) == ["b"]
+    assert list(pipeline.run(config, shard=(0, 2)).results) == ["=a", "c"]
+    assert len(summary(tmp_path)) == 3
+    assert main(["run", config, "--shard", "2/2"]) == 2
+
+
+def test_the_summary_has_class_areas(tmp_path, config):
+    marks = np.zeros((40, 40, 1), np.uint8)
+    marks[:8, :8], marks[-8:, -8:] = 1, 2
+    svm = {"annotations": str(save(tmp_path / "marks.tif", marks))}
+    paths = [str(tmp_path / "slides" / "b.tif")]
+    batch = pipeline.run(config_for("", tmp_path / "out", input={"path": paths, "pixel_size": 2}, svm=svm))
+    row, counts = summary(tmp_path)["b"], np.bincount(batch.results["b"].layer("classes")[:].ravel())
+    assert [int(row["pixels_1"]), int(row["pixels_2"])] == counts[1:].tolist()
+    assert float(row["mm2_1"]) == pytest.approx(counts[1] * 4e-6)
+
+
+def test_two_inputs_with_one_stem_are_refused_up_front(tmp_path, capsys, config):
+    (tmp_path / "slides" / "c.ome.tif").touch()
+    assert main(["run", config]) == 2
+    assert "same stem" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_folder_of_other_files_is_refused(tmp_path, config):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "summary.csv").write_text("mine")
+    assert main(["run", config]) == 2
+    assert (tmp_path / "out" / "summary.csv").read_text() == "mine"
+
+
+def test_open_files_and_the_schedulers_tasks_do_not_pile_up(tmp_path, monkeypatch, config):
+    from pipeline.api import image_run
+
+    for number in range(12):
+        (tmp_path / "slides" / f"z{number}.tif").hardlink_to(tmp_path / "slides" / "b.tif")
+    seen, run_image = [], image_run.run_image
+
+    def watched(config, source, folder, executor, started):
+        run_image(config, source, folder, executor, started)
+        gc.collect()
+        seen.append((psutil.Process().num_fds(), len(executor.client.futures)))
+
+    monkeypatch.setattr(image_run, "run_image", watched)
+    assert len(pipeline.run(config).results) == 15
+    files, futures = zip(*seen, strict=True)
+    # Dask's monitor opens a file now and then, so each end counts by its lowest of four.
+    assert min(files[-4:]) <= min(files[2:6])
+    assert min(futures[-4:]) == 0

@@ -1,0 +1,53 @@
+"""Every kernel compiles as CUDA. NVRTC needs no GPU, and a run on OpenCL says which programs there are."""
+
+import multiprocessing
+import re
+from concurrent.futures import ProcessPoolExecutor
+from importlib.resources import files
+
+import numpy as np
+import pytest
+
+import pipeline
+from tests.conftest import open_backend
+from tests.support.images import patches
+from tests.support.learning_workload import exercise
+from tests.support.runs import run_on
+
+nvrtc = pytest.importorskip("cuda.bindings.nvrtc", reason="cuda-bindings is not installed")
+
+
+def compile_cuda(source, architecture):
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"program.cu", 0, [], [])
+    (status,) = nvrtc.nvrtcCompileProgram(program, 1, [f"--gpu-architecture={architecture}".encode()])
+    log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+    nvrtc.nvrtcGetProgramLog(program, log)
+    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
+    cubin = b" " * nvrtc.nvrtcGetCUBINSize(program)[1]
+    nvrtc.nvrtcGetCUBIN(program, cubin)
+    return cubin
+
+
+def test_every_kernel_compiles_for_cuda(monkeypatch, tmp_path):
+    backend, programs = open_backend("opencl"), set()
+    launch = backend.runtime.launch
+    monkeypatch.setattr(
+        backend.runtime, "launch", lambda program, *rest: programs.add(program) or launch(program, *rest)
+    )
+    rng = np.random.default_rng(0)
+    pipeline.segment(patches(rng, (20, 20), 3), channel_axis=-1, device="opencl")
+    pipeline.segment(patches(rng, (20, 20), 3, "f4"), spatial_radius=14, channel_axis=-1, device="opencl")
+    pipeline.segment(patches(rng, (8, 9, 10), 1, "u2")[..., 0], spatial_radius=2, device="opencl")
+
+    exercise(backend)
+    run_on(patches(rng, (20, 20), 3), tmp_path, compute={"device": "opencl"})
+
+    sources = [path.read_text() for path in files("cuda_kernels").iterdir() if path.name.endswith(".cu")]
+    kernels = {name for source in sources for name in re.findall(r"^KERNEL (\w+)", source, re.MULTILINE)}
+    # NVRTC exports symbols that crash PoCL's compiler, so it gets a process of its own.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        for architecture in ("sm_75", "sm_90"):
+            cubins = b"".join(
+                pool.submit(compile_cuda, each.source("cuda"), architecture).result() for each in programs
+            )
+            assert {name for name in kernels if name.encode() not in cubins} == set()

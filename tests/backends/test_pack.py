@@ -1,0 +1,79 @@
+"""A GPU's compressed tiles, read back by libzstd."""
+
+import imagecodecs
+import numpy as np
+import pytest
+
+from pipeline.algorithms.backend import Tiles
+from pipeline.algorithms.run_lengths import LabelledChunk, RunLengths
+from pipeline.base.geometry import Box, Grid
+from tests.conftest import open_backend
+from tests.support.images import patches
+from tests.support.runs import contents, run_on
+
+
+@pytest.fixture(params=["opencl", "cuda"])
+def gpu(request):
+    return open_backend(request.param)
+
+
+def piece_of(labels, box):
+    """Every pixel as a run of its own."""
+    depth, height, width = box.shape
+    bits = np.zeros((depth, height, -(-width // 32) * 32), np.uint8)
+    bits[..., :width] = 1
+    table, parts = np.unique(labels[box.slices], return_inverse=True)
+    starts = np.packbits(bits, axis=-1, bitorder="little").view(np.uint32)
+    return LabelledChunk(box, RunLengths(starts, parts.astype(np.uint32).ravel()), table)
+
+
+def stripes(rng, shape):
+    """Runs of many lengths, each row a shifted copy of the last with a few changes."""
+    line = np.repeat(rng.integers(0, 2**32, 600), rng.geometric(0.15, 600))
+    shifts = np.cumsum(rng.integers(-3, 4, shape[:2]), axis=1)
+    labels = line[(np.arange(shape[2]) + shifts[..., None]) % len(line)]
+    return np.where(rng.random(shape) < 0.01, 7, labels)
+
+
+KINDS = {
+    "stripes": stripes,
+    "noise": lambda rng, shape: rng.integers(0, 2**32, shape),
+    "few values": lambda rng, shape: rng.integers(0, 4, shape),
+    "flat": lambda rng, shape: np.full(shape, 2**32 - 1),
+    "noise, then flat": lambda rng, shape: np.minimum(
+        rng.permutation(np.prod(shape)).reshape(shape) + 10**6 * (np.arange(shape[1]) > 40)[:, None], 10**6
+    ),
+    "one pixel": lambda rng, shape: (np.arange(np.prod(shape)) == np.prod(shape) // 2).reshape(shape),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("shape", "tile"), [((1, 300, 700), (1, 512, 512)), ((70, 50, 66), (64, 64, 64)), ((3, 5, 2), (2, 4, 1))]
+)
+def test_frames_decode_to_the_tiles_of_each_level(gpu, kind, shape, tile):
+    labels = KINDS[kind](np.random.default_rng(0), shape).astype(np.uint32)
+    chunks, steps = Grid(shape, (40, 128, 333)), [(1, 1, 1), (1, 2, 2)]
+    grid = Grid((128, 1024, 1024) if tile[2] > 1 else (4, 8, 4), tile)
+    with gpu.stream():
+        pieces = [piece_of(labels, chunks.box(index)) for index in range(len(chunks))]
+        frames, coarse = gpu.pack(pieces, Box.of(shape), [Tiles(step, grid) for step in steps], (2, 4, 4))
+    assert np.array_equal(coarse, labels[::2, ::4, ::4])
+    for (dz, dy, dx), found in zip(steps, frames, strict=True):
+        sampled, expected = labels[::dz, ::dy, ::dx], {}
+        for number in grid.overlapping(Box.of(sampled.shape)):
+            part = sampled[grid.box(number).slices]
+            if part.any():
+                expected[number] = np.pad(part, [(0, a - b) for a, b in zip(tile, part.shape, strict=True)]).tobytes()
+        assert {number: imagecodecs.zstd_decode(frame) for number, frame in found.items()} == expected
+
+
+@pytest.mark.parametrize("shape", [(20, 300), (5, 6, 40)])
+def test_a_pyramid_of_two_passes_is_the_cpus(tmp_path, gpu, shape):
+    image = patches(np.random.default_rng(0), shape, 1)
+    image = np.concatenate([image] * (4500 // shape[-1]), axis=-2)
+    for kind in ("cpu", gpu.device.kind):
+        compute = {"device": kind, "chunk": [16] * (len(shape) - 1) + [1500]}
+        run_on(image, tmp_path / kind, features={"space": "raw"}, meanshift={"spatial_radius": 2}, compute=compute)
+    assert (tmp_path / "cpu" / "out" / "regions.ome.zarr" / "4").is_dir()
+    assert contents(tmp_path / gpu.device.kind / "out") == contents(tmp_path / "cpu" / "out")

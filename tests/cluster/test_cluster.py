@@ -1,0 +1,230 @@
+"""Workers, their devices, their ports, and the dashboard."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+import urllib.request
+from collections import Counter
+
+import numpy as np
+import psutil
+import pytest
+from distributed import Client, LocalCluster, Security
+
+from pipeline.base.device import Device, Hardware
+from pipeline.base.errors import UserError
+from pipeline.cluster import dask_executor, resources, start_cluster
+from pipeline.config.compute import ClusterConfig, ComputeConfig
+from pipeline.config.input import Selection
+from pipeline.config.schema import MeanShiftConfig
+from pipeline.plan.regions import make_region_spec
+from pipeline.plan.sizing import Costs, choose_chunk
+from pipeline.sources.image import Image
+from pipeline.sources.raster import array_raster
+from pipeline.sources.scaling import Scaling
+from pipeline.stages import regions
+from tests.conftest import open_backend
+from tests.support.images import patches
+from tests.support.runs import environment, run_on
+from tests.support.slurm import free_port
+
+GIB = 2**30
+IMAGE = patches(np.random.default_rng(0), (64, 80), 3)
+
+
+def listening():
+    family = psutil.Process(), *psutil.Process().children(recursive=True)
+    ours = [member for member in family if member.name().startswith(("python", "pytest", "pt_main", "[pytest"))]
+    return {found.laddr for member in ours for found in member.net_connections() if found.status == "LISTEN"}
+
+
+@pytest.mark.parametrize(
+    ("visible", "entries"),
+    [
+        ("2,0", ["2", "0"]),
+        ("GPU-ab, MIG-cd", ["GPU-ab", "MIG-cd"]),
+        ("1,-1,2", ["1"]),
+        ("", [None]),
+        ("NoDevFiles", [None]),
+    ],
+)
+def test_each_visible_gpu_gets_a_worker(monkeypatch, visible, entries):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    slots = resources.plan_workers(ComputeConfig(device="cuda"), large=False, cores=8)
+    assert [slot.environment.get("CUDA_VISIBLE_DEVICES") for slot in slots] == entries
+    assert sum(slot.threads for slot in slots) == 8
+
+
+@pytest.mark.parametrize(("memory", "workers"), [(80 * GIB, 4), (20 * GIB, 2), (7 * GIB, 1)])
+def test_large_work_gets_as_many_workers_on_a_gpu_as_it_has_room_for(monkeypatch, memory, workers):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(resources, "_installed_gpus", lambda: {"GPU-a": memory, "GPU-b": memory})
+    slots = resources.plan_workers(ComputeConfig(), large=True, cores=32)
+    assert Counter(slot.environment["CUDA_VISIBLE_DEVICES"] for slot in slots) == {"GPU-a": workers, "GPU-b": workers}
+    assert slots[0].hardware(Device("cuda", "", memory)).device.memory == memory // workers
+
+
+def chunk_for(shape, gpu_memory, host_memory, tile):
+    info = Image(array_raster("", np.broadcast_to(np.uint8(0), shape), "zyxc"[-len(shape) :]), Selection()).info
+    costs = Costs(info, make_region_spec(info, Scaling("raw", None), MeanShiftConfig()))
+    device = Device("cuda" if gpu_memory else "cpu", "", gpu_memory, 2)
+    return choose_chunk("auto", costs, tile, Hardware(device, 16, host_memory)), costs, device
+
+
+@pytest.mark.parametrize("shape", [(100_000, 100_000, 3), (2000, 4000, 4000, 1), (30_000, 30_000, 200)])
+@pytest.mark.parametrize(("gpu_memory", "host_memory"), [(8 * GIB, 16 * GIB), (80 * GIB, 4 * GIB), (None, 8 * GIB)])
+def test_the_automatic_chunk_fits_the_memories(shape, gpu_memory, host_memory):
+    chunk, costs, device = chunk_for(shape, gpu_memory, host_memory, (1, 256, 256))
+    assert 16 * costs.host_bytes(chunk, device) < host_memory
+    assert gpu_memory is None or 2 * costs.device_bytes(chunk) < gpu_memory
+
+
+def test_the_automatic_chunk_follows_the_sources_tiles():
+    assert chunk_for((65536, 65536, 3), 80 * GIB, 128 * GIB, (1, 256, 256))[0] == (1, 4096, 4096)
+    assert chunk_for((65536, 32768, 3), 80 * GIB, 128 * GIB, (1, 8, 32768))[0] == (1, 512, 32768)
+
+
+def test_two_workers_have_their_gpus_need_credentials_and_listen_on_loopback(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-ab,MIG-cd")
+    before = listening()
+    with start_cluster(ComputeConfig(), ClusterConfig(dashboard=None), 1) as executor:
+        assert executor.hardware("cpu").workers == 2
+        assert sorted(executor.client.run(os.getenv, "CUDA_VISIBLE_DEVICES").values()) == ["GPU-ab", "MIG-cd"]
+        opened = listening() - before
+        assert len(opened) == 6  # the scheduler and each worker: tasks, and HTTP
+        assert {address.ip for address in opened} == {"127.0.0.1"}
+        address = executor.client.scheduler.address
+        assert address.startswith("tls://")
+        with pytest.raises(OSError, match=r"TLS|connect"):
+            Client(address, security=Security.temporary(), timeout=1)
+        with pytest.raises(OSError, match=r"(?i)connect|closed"):
+            Client(address.replace("tls", "tcp"), timeout=1)
+    assert listening() <= before
+
+
+def test_one_worker_opens_only_http_on_loopback_and_a_port_in_use_is_not_fatal():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        before, dashboard = listening(), f"127.0.0.1:{taken.getsockname()[1]}"
+        with start_cluster(ComputeConfig(device="cpu"), ClusterConfig(dashboard=dashboard), 1) as executor:
+            assert executor.client.scheduler.address.startswith("inproc://")
+            assert [address.ip for address in listening() - before] == ["127.0.0.1"] * 2
+
+
+def test_each_task_runs_once_and_they_go_out_in_batches(tmp_path, monkeypatch):
+    monkeypatch.setattr(dask_executor, "SENT_AT_ONCE", 4)
+    calls, sent, held, store, send = Counter(), [], [], regions.store_fragments, Client.map
+
+    def storing(context, index, *rest):
+        calls.update([index])
+        store(context, index, *rest)
+
+    def sending(client, call, items, key, **options):
+        if key[0][0].startswith("segment"):
+            sent.extend(items)
+            held.append(len(sent) - calls.total())
+        return send(client, call, items, key=key, **options)
+
+    monkeypatch.setattr(regions, "store_fragments", storing)
+    monkeypatch.setattr(Client, "map", sending)
+    run_on(IMAGE, tmp_path, compute={"chunk": 16})
+    assert calls == dict.fromkeys(range(20), 1)
+    assert len(held) == 5
+    assert max(held) <= 8
+
+
+def test_an_external_scheduler_is_joined_and_left_running(tmp_path):
+    expected = run_on(IMAGE, tmp_path / "local").regions[:]
+    loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(n_workers=1, processes=False, protocol="tcp", **loopback) as cluster, Client(cluster) as client:
+        client.write_scheduler_file(tmp_path / "scheduler.json")
+        for name, address in (("address", cluster.scheduler_address), ("file", str(tmp_path / "scheduler.json"))):
+            result = run_on(IMAGE, tmp_path / name, cluster={"kind": "external", "address": address})
+            assert np.array_equal(result.regions[:], expected)
+        assert client.submit(abs, -1).result() == 1
+    with pytest.raises(UserError, match=r"cluster\.address"):
+        run_on(IMAGE, tmp_path / "gone", cluster={"kind": "external", "address": str(tmp_path / "absent.json")})
+
+
+def test_the_performance_report_names_the_stages(tmp_path):
+    run_on(IMAGE, tmp_path, cluster={"performance_report": str(tmp_path / "dask.html")})
+    page = (tmp_path / "dask.html").read_text()
+    assert all(
+        f'"{stage}"' in page or f"&quot;{stage}&quot;" in page
+        for stage in ("segment", "merge regions", "write regions")
+    )
+
+
+def test_importing_opens_no_gpu():
+    code = "import sys, pipeline; pipeline.run, pipeline.segment; print({'cupy', 'pyopencl'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment(), text=True) == "set()\n"
+
+
+def test_two_workers_on_one_cuda_gpu_give_one_workers_labels(tmp_path):
+    open_backend("cuda")
+    image = np.tile(IMAGE, (8, 8, 1))
+    one, two = (run_on(image, tmp_path / str(n), compute={"device": "cuda", "workers": n, "chunk": 64}) for n in (1, 2))
+    assert (two.summary["workers"], two.summary["device"]) == (2, "cuda")
+    assert np.array_equal(one.regions[:], two.regions[:])
+
+
+def test_workers_report_their_cuda_gpus_memory_and_use_to_the_dashboard():
+    open_backend("cuda")
+    with start_cluster(ComputeConfig(workers=2), ClusterConfig(dashboard="127.0.0.1:0"), 1) as executor:
+        executor.hardware("cuda")
+        workers = executor.client.scheduler_info()["workers"].values()
+        assert all(
+            {"gpu_memory_used", "gpu-memory-total", "gpu_utilization"} <= set(worker["metrics"]) for worker in workers
+        )
+        port = executor.client.cluster.scheduler.http_server.port
+        with urllib.request.urlopen(f"http://127.0.0.1:{port}/gpu") as page:
+            assert page.status == 200
+
+
+def test_a_chunk_too_large_for_a_cuda_gpu_names_the_key(tmp_path):
+    open_backend("cuda")
+    import cupy
+
+    pool = cupy.get_default_memory_pool()
+    pool.free_all_blocks()
+    pool.set_limit(2**20)
+    try:
+        with pytest.raises(UserError, match=r"lower compute\.chunk"):
+            run_on(np.tile(IMAGE, (16, 16, 1)), tmp_path, compute={"device": "cuda"})
+    finally:
+        pool.set_limit(0)
+
+
+def test_the_dashboard_shows_the_stages_in_a_browser(tmp_path, monkeypatch):
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not shutil.which("chromium"):
+        pytest.skip("Chromium is not installed")
+    port, reached, seen, store = free_port(), threading.Event(), threading.Event(), regions.store_fragments
+    # The last chunk waits until the page has been read.
+    monkeypatch.setattr(
+        regions,
+        "store_fragments",
+        lambda context, index, *rest: (index == 19 and (reached.set(), seen.wait(120)), store(context, index, *rest)),
+    )
+    sections = {"compute": {"chunk": 16}, "cluster": {"dashboard": f"127.0.0.1:{port}"}}
+    run = threading.Thread(target=run_on, args=(IMAGE, tmp_path), kwargs=sections)
+    run.start()
+    try:
+        assert reached.wait(120)
+        with playwright.sync_playwright() as driver:
+            page = driver.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+            page.goto(f"http://127.0.0.1:{port}/status")
+            # The progress bars are drawn on a canvas, so read the data that they are drawn from.
+            page.wait_for_function(
+                """() => window.Bokeh?.documents[0] && [...Bokeh.documents[0].all_models].some(
+                    model => model.data?.["show-name"]?.includes("segment") && model.data.done.includes("19 / 20"))""",
+                timeout=90_000,
+            )
+            page.wait_for_timeout(1000)
+            page.screenshot(path=tmp_path / "dashboard.png")
+    finally:
+        seen.set()
+        run.join()
+    assert (tmp_path / "out" / "run.json").exists()

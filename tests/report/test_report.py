@@ -1,0 +1,175 @@
+import base64
+import io
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import PIL.Image
+import pytest
+import tifffile
+
+import pipeline
+from pipeline.report import table, views, write_report
+from pipeline.results.spreadsheet import as_text
+from tests.support.results import blocks, result_of
+from tests.support.runs import environment
+
+NAMES = {1: "<script>document.title='run'</script>", 2: "=1+1", 7: "Stroma & <b>fat"}
+
+
+def report(folder, **selection):
+    result = pipeline.Result(folder)
+    result.record.config["input"] |= selection
+    write_report(result, result.source())
+    return (folder / "report.html").read_text(encoding="utf-8")
+
+
+def pictures(page, alt):
+    found = re.findall(rf'base64,([^"]+)" alt="{alt}"', page)
+    return [np.array(PIL.Image.open(io.BytesIO(base64.b64decode(data))).convert("RGBA"), int) for data in found]
+
+
+def quadrants(side):
+    """Four flat colours."""
+    colours = np.array([[0, 0, 0], [200, 40, 40], [40, 200, 40], [40, 40, 200], [220, 220, 60]], np.uint8)
+    return colours[blocks((side, side), side // 2)]
+
+
+def corners(picture):
+    return picture[:: len(picture) - 1, :: picture.shape[1] - 1, :3]
+
+
+def test_crops_show_the_content_with_its_outlines_and_the_mask(tmp_path):
+    labels = np.ones((1400, 1200), np.uint32)
+    labels[800:1100, 800:1100] += blocks((300, 300), 20)
+    labels[:350] = 0
+    page = report(result_of(tmp_path, regions=labels))
+    top, bottom, left, right = map(int, re.search(r"1: y (\d+) to (\d+), x (\d+) to (\d+)", page).groups())
+    shown = labels[top:bottom, left:right]
+    assert len(np.unique(shown)) > 200
+    drawn = pictures(page, "outlines")[0][:-1, :-1, 3] > 0
+    assert np.array_equal(drawn, (shown[:-1, :-1] != shown[1:, :-1]) | (shown[:-1, :-1] != shown[:-1, 1:]))
+    assert np.array_equal(pictures(page, "mask")[0][..., 3] > 0, labels[::4, ::4] == 0)
+    assert re.search(r"256 to 511\s*<td class=\"number\">225", page)
+
+
+@pytest.mark.parametrize("pyramid", [True, False])
+def test_a_large_image_is_not_read_for_its_overview(tmp_path, monkeypatch, pyramid):
+    monkeypatch.setattr(views, "_MOST_VALUES", 3 * 400**2)
+    pixels = quadrants(1024)
+    with tifffile.TiffWriter(tmp_path / "slide.tif") as tiff:
+        tiff.write(pixels, tile=(64, 64), subifds=2 * pyramid)
+        for step in (2, 4) if pyramid else ():
+            tiff.write(pixels[::step, ::step] // step, tile=(64, 64), subfiletype=1)
+    page = report(result_of(tmp_path, pixels, path=tmp_path / "slide.tif", regions=blocks((1024, 1024), 32)))
+    assert np.abs(corners(pictures(page, "image")[0]) - corners(pixels) // (4 if pyramid else 1)).max() < 5
+    assert ("mean colour" in page) != pyramid
+
+
+def test_the_overview_of_a_roi_shows_that_part(tmp_path):
+    pixels = quadrants(200)
+    folder = result_of(tmp_path, pixels[120:], regions=blocks((80, 200), 10))
+    tifffile.imwrite(tmp_path / "image.tif", pixels)
+    page = report(folder, roi={"y": [120, 200]})
+    assert np.abs(corners(pictures(page, "image")[0]) - corners(pixels[120:])).max() < 5
+
+
+def test_a_long_table_is_sampled_and_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(table, "MOST_PARTS", 2)
+    monkeypatch.setattr(views, "_MOST_VALUES", 10)
+    page = report(result_of(tmp_path, regions=blocks((40, 40), 4), parts=4))
+    assert "Of 50 regions" in page
+    assert "no pyramid to draw it from" in page
+
+
+def test_a_stack_of_many_bands_shows_a_plane_with_content(tmp_path):
+    labels = np.ones((9, 40, 50), np.uint32)
+    labels[7, 10:30, 10:30] = 2
+    pixels = (labels[..., None] * np.arange(1, 13) * 1e-3).astype(np.float32)
+    labels[7, 0, 0], pixels[7, 0, 0] = 0, np.nan
+    page = report(result_of(tmp_path, pixels, regions=labels, version="0.4"))
+    assert "z = 7" in page
+    overview = pictures(page, "image")[0]
+    assert overview[20, 20, :3].min() > 240 and overview[36, 44, :3].max() < 15
+
+
+def test_no_regions(tmp_path):
+    page = report(result_of(tmp_path, regions=np.zeros((30, 1), np.uint32)))
+    assert "every pixel is masked" in page and "covers 100.0%" in page
+
+
+def test_only_clusters(tmp_path):
+    page = report(result_of(tmp_path, clusters=blocks((20, 60), 20).astype(np.uint8)))
+    assert page.count("33.3%") == 3 and 'id="clusters" checked' in page
+    assert "<th>regions" not in page and not pictures(page, "outlines")
+
+
+def test_a_slide_s_label_photograph_is_left_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(views, "_MOST_VALUES", 3 * 200**2)
+    grey, red = np.full((512, 512, 3), 128, np.uint8), np.full((128, 128, 3), (255, 0, 0), np.uint8)
+    with tifffile.TiffWriter(tmp_path / "slide.svs") as tiff:
+        tiff.write(grey, tile=(64, 64), description="Aperio Image Library\n512x512|Patient = Doe", metadata=None)
+        tiff.write(grey[::4, ::4], description="Aperio Image Library\n512x512 -> 128x128", metadata=None)
+        for kind, name in ((1, "label"), (9, "macro")):
+            tiff.write(red, subfiletype=kind, description=f"Aperio Image Library\n{name} 128x128", metadata=None)
+    page = report(result_of(tmp_path, grey, path=tmp_path / "slide.svs", regions=blocks((512, 512), 64)))
+    shown = pictures(page, "image")
+    assert len(shown) > 1 and all(np.abs(picture[..., :3] - 128).max() < 3 for picture in shown)
+    assert "Patient" not in page
+
+
+def test_writing_imports_nothing_more(tmp_path):
+    """A run hides the report's imports behind its tasks. pyarrow would import pandas, where it is installed."""
+    (tmp_path / "pandas.py").write_text("raise SystemExit('pandas was imported')")
+    script = """if True:
+        import sys, dask.system, imagecodecs, pipeline.report.table
+        from pipeline import Result, report
+        imagecodecs.zstd_encode
+        result = Result("out")
+        image = result.source()
+        report.views._MOST_VALUES = 0
+        before = set(sys.modules)
+        report.write_report(result, image)
+        print(set(sys.modules) - before)
+    """
+    result_of(tmp_path, regions=blocks((40, 40), 8))
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, env=environment(), capture_output=True, text=True
+    )
+    assert done.stdout == "set()\n", done.stderr
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="there is no chromium on PATH")
+def test_in_a_browser(tmp_path):
+    playwright = pytest.importorskip("playwright.sync_api")
+    classes = np.array([0, *NAMES], np.uint8)[blocks((40, 40), 20) - 1]
+    folder = result_of(tmp_path, quadrants(40), NAMES, regions=blocks((40, 40), 8), classes=classes)
+    report(folder)
+    quiet = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+    with playwright.sync_playwright() as driver:
+        page = driver.chromium.launch(executable_path=shutil.which("chromium"), args=quiet).new_page()
+        events = []
+        page.on("request", lambda request: events.append(request.url))
+        page.on("console", lambda message: events.append(message.text))
+        page.goto((folder / "report.html").as_uri())
+        assert [event for event in events if not event.startswith("data:")] == [page.url]
+        assert page.locator("td.name").all_inner_texts() == list(NAMES.values())
+        assert page.get_by_role("cell", name="0.88").count() == 2
+        assert page.locator("script").count() == 0
+        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+        assert page.locator("img.outlines").is_visible() and not page.locator("img.classes").first.is_visible()
+        page.click("#outlines")
+        page.click("#classes")
+        assert not page.locator("img.outlines").is_visible() and page.locator("img.classes").first.is_visible()
+
+
+@pytest.mark.parametrize("formula", ["=1+1", "+1", "-A1", "@SUM(A1)", " =1", "\t1", "\r1"])
+def test_a_formula_becomes_text(formula):
+    assert as_text(formula) == "'" + formula
+
+
+@pytest.mark.parametrize("text", ["", "Tumor", "<script>", "a=b"])
+def test_other_text_is_kept(text):
+    assert as_text(text) == text

@@ -1,0 +1,58 @@
+"""What earlier releases stored still opens.
+
+Each archive in `released` holds a synthetic image, the result that a release wrote for it, and that result's layers and
+columns in `expected.npz`. An archive is never written again: a new format gets a new one.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import pipeline
+from pipeline.cli import main
+from pipeline.results.record import FORMAT
+from tests.support.runs import config_for, table_of
+
+RELEASED = Path(__file__).parents[1] / "released"
+
+
+@pytest.fixture(params=range(1, FORMAT + 1))
+def stored(request, tmp_path):
+    shutil.unpack_archive(RELEASED / f"format-{request.param}.zip", tmp_path)
+    with np.load(tmp_path / "expected.npz") as expected:
+        return dict(expected)
+
+
+def check_whole(result, expected):
+    found = {name: result.layer(name)[:] for name in result.layers}
+    found |= {f"table.{name}": column for name, column in table_of(result).items()}
+    assert found.keys() == expected.keys()
+    for name, values in found.items():
+        assert np.array_equal(values, expected[name]), name
+
+
+def test_a_stored_result_opens_whole_and_exports(stored, tmp_path):
+    check_whole(pipeline.Result(tmp_path / "result"), stored)
+    assert main(["export", str(tmp_path / "result"), "--to", str(tmp_path / "a.geojson")]) == 0
+    features = json.loads((tmp_path / "a.geojson").read_bytes())["features"]
+    names = {each["properties"]["label"]: each["properties"]["classification"]["name"] for each in features}
+    assert names == dict(zip(stored["table.label"], stored["table.class_name"], strict=True))
+
+
+def test_a_stored_model_and_stored_settings_give_the_stored_result(stored, tmp_path):
+    settings = pipeline.Result(tmp_path / "result").summary["config"]
+    sections = {name: settings[name] for name in ("features", "meanshift", "kmeans", "compute")}
+    sections |= {"svm": {"model": str(tmp_path / "result" / "model.npz")}, "output": {"filtered": True}}
+    check_whole(pipeline.run(config_for(tmp_path / "image.tif", tmp_path / "again", **sections)), stored)
+
+
+def test_stored_regions_can_be_reused(stored, tmp_path):
+    sections = {"regions_from": str(tmp_path / "result"), "svm": {"model": str(tmp_path / "result" / "model.npz")}}
+    config = config_for(tmp_path / "image.tif", tmp_path / "again", **sections)
+    del config["meanshift"]
+    result = pipeline.run(config)
+    assert np.array_equal(result.regions[:], stored["regions"])
+    assert np.array_equal(result.classes[:], stored["classes"])

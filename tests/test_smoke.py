@@ -1,0 +1,51 @@
+"""One job through every stage and most libraries. `.ci/smoke` runs this file alone, against an installed package."""
+
+import hashlib
+import importlib.util
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tifffile
+
+import pipeline
+from pipeline.base.extras import EXTRAS
+
+
+def seamfree(folder, *arguments):
+    done = subprocess.run([sys.executable, "-m", "pipeline", *arguments], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_job_on_two_workers_gives_the_kept_labels_and_exports(tmp_path):
+    numbers = np.random.PCG64(5).random_raw((2, 90, 100, 3)).astype(np.uint32)
+    image = numbers[0][tuple(np.indices((90, 100)) // 9)] % 240 + numbers[1] % 16
+    tifffile.imwrite(tmp_path / "a.tif", image.astype(np.uint8), tile=(32, 32), compression="zlib")
+    tifffile.imwrite(tmp_path / "marks.tif", np.uint8(1) + (image[..., 0] > 128))
+    config = {
+        "input": {"path": "a.tif"},
+        "meanshift": {"min_size": 20},
+        "kmeans": {"over": "regions", "clusters": 3},
+        "svm": {"over": "regions", "annotations": "marks.tif", "samples": 200},
+        "output": {"path": "out"},
+        "compute": {"device": "cpu", "chunk": 64, "workers": 2},
+        "cluster": {"dashboard": "127.0.0.1:0"},
+    }
+    (tmp_path / "config.yaml").write_text(json.dumps(config))
+    seamfree(tmp_path, "run", "config.yaml")
+    result = pipeline.Result(tmp_path / "out")
+    assert hashlib.sha256(result.regions[:].tobytes()).hexdigest()[:12] == "3049bd6dcca2"
+    assert result.table.count_rows() == result.summary["regions"]
+    assert np.mean((result.classes[:] == 2) == (image[..., 0] > 128)) > 0.9
+    seamfree(tmp_path, "export", "out", "--to", "regions.geojson")
+    assert len(json.loads((tmp_path / "regions.geojson").read_bytes())["features"]) == result.summary["regions"]
+
+
+@pytest.mark.parametrize("extra", ["opencl", "geo"])
+def test_the_modules_of_an_installed_extra_import(extra):
+    for module in EXTRAS[extra].modules:
+        if importlib.util.find_spec(module) is None:
+            pytest.skip(f"the {extra} extra is not installed")
+        assert importlib.import_module(module).__name__ == module
