@@ -90,7 +90,7 @@ class DaskExecutor:
             raise RunError(
                 f"a task of the stage '{title(stage)}' killed each worker that ran it: try a lower compute.chunk"
             ) from error
-        if isinstance(result, _Refusal):
+        if isinstance(result, _Failure):
             raise result.error
         return result
 
@@ -99,15 +99,27 @@ class DaskExecutor:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Refusal:
-    """An error for the user, as a task's result. Raised, it would be logged by the worker with a traceback."""
+class _Failure:
+    """An expected error, returned as a task's result. If it were raised, the worker would log it with a traceback."""
 
     error: Exception
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle calls an error's class with its `args`, which fails if `__init__` takes other arguments."""
+        if isinstance(self.error, OSError):
+            return _Failure, (self.error,)
+        return _restore_failure, (type(self.error), self.error.args, vars(self.error))
+
+
+def _restore_failure(kind: type[Exception], args: tuple[Any, ...], attributes: dict[str, Any]) -> _Failure:
+    error = kind.__new__(kind, *args)
+    vars(error).update(attributes)
+    return _Failure(error)
 
 
 def _guarded(task: Callable[[Any, Any], Any], context: Any, item: Any) -> Any:
     try:
         return run_task(task, context, item)
-    except (UserError, OSError) as error:
+    except (UserError, RunError, OSError) as error:
         error.__cause__ = error.__context__ = None
-        return _Refusal(error.with_traceback(None))
+        return _Failure(error.with_traceback(None))
