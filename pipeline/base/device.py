@@ -1,26 +1,30 @@
-"""What a worker says of its device."""
+"""The description of a compute device and of a worker, and the errors of a device."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
+from pipeline.base.errors import UserError
+
 DeviceKind = Literal["cuda", "opencl", "cpu"]
 DeviceChoice = Literal["auto", "cuda", "opencl", "cpu"]
 
-OPENCL_DEVICE = "SEAMFREE_OPENCL_DEVICE"  # the variable that numbers a worker's OpenCL device, GPUs first
+OPENCL_DEVICE = "SEAMFREE_OPENCL_DEVICE"  # the environment variable with a worker's OpenCL device number, GPUs first
 
 
 @dataclass(frozen=True)
 class Device:
+    """The GPU or CPU that a back end computes on."""
+
     kind: DeviceKind
     name: str
     memory: int | None = None  # bytes of its own; None where it computes in the host's memory
     streams: int = 1  # how many chunks are in that memory at once
-    reason: str = field(default="", compare=False)  # why `auto` passed over a GPU that seems to be there
+    reason: str = field(default="", compare=False)  # why `auto` did not take a GPU that seems to be there
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """One worker, and how many there are."""
+    """The device, threads and memory of one worker, and the number of workers."""
 
     device: Device
     threads: int
@@ -33,4 +37,12 @@ class UnavailableError(Exception):
 
 
 class AbsentError(UnavailableError):
-    """The machine shows no sign of such a device, which is nothing to tell the user of a laptop."""
+    """The machine shows no sign of such a device, so `auto` skips it without giving a reason."""
+
+
+class DeviceMemoryError(UserError):
+    """The device ran out of memory. It is raised at the end of a `Backend.stream` block, so catch it outside that.
+
+    The device stays usable. Try again with less data after the `except` block, since the error keeps the failed
+    attempt's arrays alive.
+    """

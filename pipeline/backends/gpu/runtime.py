@@ -14,8 +14,7 @@ import numpy as np
 import numpy.typing as npt
 
 import cuda_kernels
-from pipeline.base.device import Device
-from pipeline.base.errors import UserError
+from pipeline.base.device import Device, DeviceMemoryError
 from pipeline.base.geometry import Vec, ceil_div
 
 _VEC = np.dtype([("z", np.int32), ("y", np.int32), ("x", np.int32)])
@@ -154,8 +153,8 @@ def streams_for(memory: int) -> int:
     return 3 if memory >= 24 * 2**30 else 2
 
 
-def out_of_memory(device: Device) -> UserError:
-    return UserError(f"a chunk does not fit the memory of {device.name}: lower compute.chunk")
+def out_of_memory(device: Device) -> DeviceMemoryError:
+    return DeviceMemoryError(f"a chunk does not fit the memory of {device.name}: lower compute.chunk")
 
 
 def _bytes(shape: tuple[int, ...], dtype: np.dtype) -> int:
