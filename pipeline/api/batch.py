@@ -8,6 +8,7 @@ from pipeline.config.base import expand, is_pattern, stem
 
 
 def is_batch(config: Config, shard: tuple[int, int] | None) -> bool:
+    """Whether a config names several inputs. `--shard` is refused if it does not."""
     path = config.input.path
     batch = not isinstance(path, str) or is_pattern(path)
     if shard is not None and not batch:

@@ -23,7 +23,7 @@ _TASK_BYTES = 2**26
 
 
 def convert(config: InputConfig, path: Path) -> None:
-    """Writes every time point, unless `config` names one. The folder appears whole or not at all."""
+    """Write an input to `path`, with every time point unless `config` names one. A failure leaves no folder."""
     if path.exists() and (path.is_file() or any(path.iterdir())):
         raise UserError(f"{path} exists: delete it, or choose another name")
     try:
@@ -69,7 +69,7 @@ def _read(context: TaskContext, block: Box) -> ReadBox:
 
 
 def _add_attributes(attributes: dict[str, Any], image: Image) -> None:
-    """Add what OME-Zarr has no place for."""
+    """Add the metadata that OME-Zarr has no field for, under the key `seamfree`."""
     info, alpha = image.info, _needs_alpha(image)
     names = [*(info.channel_names or ())]
     attributes["seamfree"] = {

@@ -28,7 +28,7 @@ RECORD = "training.json"
 
 
 def train(config: Config, overwrite: bool = False) -> dict[str, Any]:
-    """Write model.npz and training.json to the output folder, and return what the latter holds.
+    """Write model.npz and training.json to the output folder, and return the content of training.json.
 
     Images that need regions are segmented into its folder `regions`, where a later call finds them. `overwrite`
     segments them again.
@@ -70,7 +70,7 @@ def train(config: Config, overwrite: bool = False) -> dict[str, Any]:
 
 
 def _common_spec(svm: SvmConfig, configs: list[Config], sources: list[FileSource]) -> FeatureSpec:
-    """The images must be of one kind. Their automatic ranges become one that spans them all."""
+    """The features for all images, which must be of one kind. One range spans all their automatic ranges."""
     names = [str(config.input.path) for config in configs]
     scalings, settings = zip(
         *(resolve_settings(c, s.open()) for c, s in zip(configs, sources, strict=True)), strict=True

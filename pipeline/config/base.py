@@ -1,4 +1,4 @@
-"""What all sections of the config share."""
+"""The types and path helpers that all sections of the config share."""
 
 import glob
 import os
@@ -15,6 +15,8 @@ SAMPLE_PREFIX = "sample:"
 
 
 class Section(BaseModel):
+    """A section of the config. It cannot be changed, and refuses unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, ser_json_inf_nan="strings")
 
 
@@ -25,14 +27,31 @@ def _not_bool(value: Any) -> Any:
 
 
 def _path_as_text(value: Any) -> Any:
-    return str(value) if isinstance(value, Path | int) and not isinstance(value, bool) else value
+    return check_utf8(str(value)) if isinstance(value, str | Path | int) and not isinstance(value, bool) else value
 
 
 def absolute(path: str, folder: Path | None = None) -> str:
     """A path made absolute against `folder`, or the working directory. A sample's name or a URL stays as it is."""
     if path.startswith(SAMPLE_PREFIX) or "://" in path:
         return path
-    return os.path.abspath((folder or Path()) / Path(path).expanduser())
+    return check_utf8(os.path.abspath((folder or Path()) / Path(path).expanduser()))
+
+
+def check_utf8(path: str) -> str:
+    """Refuse a path with bytes that are not UTF-8, which neither JSON nor GDAL can hold. Returns the path."""
+    try:
+        path.encode()
+    except UnicodeEncodeError:
+        shown = os.fsencode(path).decode(errors="backslashreplace")
+        raise UserError(f"the path {shown} is not valid UTF-8: rename the file or folder") from None
+    return path
+
+
+def local_output(path: str) -> str:
+    """An output path, made absolute. A URL is refused."""
+    if "://" in path or path.startswith(SAMPLE_PREFIX):
+        raise UserError(f"cannot write to {path}: outputs need a local or mounted folder, not a URL")
+    return absolute(path)
 
 
 def stem(path: str) -> str:
@@ -42,7 +61,7 @@ def stem(path: str) -> str:
 
 
 def is_pattern(path: str) -> bool:
-    """A file that exists is itself, even with brackets in its name."""
+    """Whether a path is a glob. The name of a file that exists is not, even with brackets in it."""
     return "://" not in path and glob.escape(path) != path and not Path(path).exists()
 
 
@@ -58,7 +77,7 @@ def expand(paths: str | Sequence[str]) -> list[str]:
             matches = [str(root / match) for match in glob.glob(pattern, root_dir=root, recursive=True)]
         if not matches:
             raise UserError(f"input.path {path} matches no file")
-        found.update(matches)
+        found.update(map(check_utf8, matches))
     by_stem: dict[str, str] = {}
     for path in sorted(found):
         if (twin := by_stem.setdefault(stem(path).casefold(), path)) != path:
@@ -77,4 +96,4 @@ Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_bool)
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_bool)]
 _PathText = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
 InputPath = Annotated[_PathText, AfterValidator(_from_config_folder)]
-OutputPath = Annotated[_PathText, AfterValidator(lambda path: absolute(path))]
+OutputPath = Annotated[_PathText, AfterValidator(local_output)]

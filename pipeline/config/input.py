@@ -29,7 +29,7 @@ Span = Annotated[tuple[Index, Index], AfterValidator(_start_before_stop)]
 
 
 class Selection(Section):
-    """Which part of a file is the image, and what the file does not say of it."""
+    """The keys of `input` but its path: which part of a file is the image, and metadata that the file lacks."""
 
     series: Index = 0
     level: Index = 0
@@ -47,7 +47,7 @@ class Selection(Section):
 
     @field_serializer("nodata", when_used="json-unless-none")
     def _as_json(self, nodata: float) -> float | str:
-        """JSON has no NaN, and as text it equals that of an earlier run."""
+        """Store NaN and infinity as text, which JSON can hold and which compares equal between runs."""
         return nodata if math.isfinite(nodata) else str(nodata)
 
     @field_validator("axes")
@@ -62,11 +62,13 @@ class Selection(Section):
 
 
 class InputConfig(Selection):
+    """The `input` section."""
+
     path: InputPath | Annotated[tuple[InputPath, ...], Field(min_length=1)]  # a batch is expanded before it is opened
 
 
 class Threshold(Section):
-    """Keeps the pixels whose value in one of the file's channels is strictly between the bounds."""
+    """A `mask` that keeps the pixels whose value in one of the file's channels is strictly between the bounds."""
 
     channel: Index | str = 0
     above: Number | None = None

@@ -1,4 +1,4 @@
-"""The sections that give pixels or regions a meaning. docs/learning.md explains them."""
+"""The `kmeans` and `svm` sections. docs/learning.md explains them."""
 
 from typing import Annotated, Literal, get_args
 
@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from pipeline.config.base import Count, Index, InputPath, Number, Positive, Section
 
 MAX_CLUSTERS = 4096
-MAX_CLASSES = 32  # the votes grow with its square
+MAX_CLASSES = 32  # prediction takes a vote for each pair of classes
 MAX_SCALE = 64  # pixels
 MAX_SAMPLES = 100_000
 
@@ -20,6 +20,8 @@ Centres = Annotated[tuple[tuple[Number, ...] | Number, ...], Field(min_length=1,
 
 
 class KMeansConfig(Section):
+    """The `kmeans` section."""
+
     over: Over = "pixels"
     clusters: Annotated[Count, Field(le=MAX_CLUSTERS)] = 8
     init: Literal["k-means++"] | Centres = "k-means++"
@@ -50,6 +52,8 @@ class KernelSettings(Section):
 
 
 class SvmConfig(Section):
+    """The `svm` section."""
+
     over: Over = "pixels"
     annotations: InputPath | None = None
     class_field: str | None = None

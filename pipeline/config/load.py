@@ -1,4 +1,4 @@
-"""Read a config from YAML or a dict, apply the command line's changes, and word its errors."""
+"""Read a config from YAML or a dict, apply the command line's overrides, and explain its errors."""
 
 import difflib
 import os
@@ -23,7 +23,7 @@ INPUT_PATH_KEYS = {"input.path", "mask", "regions_from", "svm.annotations", "svm
 
 
 def load_config(config: ConfigLike, overrides: Iterable[tuple[str, Any]] = ()) -> Config:
-    """`overrides` are pairs of a dotted key and its value."""
+    """A checked config, from a YAML file, a dict or another config. `overrides` are pairs of dotted key and value."""
     folder = None
     if isinstance(config, Config):
         data: Any = config.resolved()
@@ -43,7 +43,7 @@ def load_config(config: ConfigLike, overrides: Iterable[tuple[str, Any]] = ()) -
 
 
 def parse_yaml(text: bytes | str, name: str) -> Any:
-    """YAML 1.2, in which 1e-3 is a number and a repeated key is an error."""
+    """Parse YAML 1.2, in which 1e-3 is a number and a repeated key is an error. `name` is for messages."""
     try:
         return YAML(typ="safe", pure=True).load(text)
     except YAMLError as error:
@@ -53,7 +53,7 @@ def parse_yaml(text: bytes | str, name: str) -> Any:
 
 
 def parse_setting(setting: str) -> tuple[str, Any]:
-    """KEY=VALUE from the command line, with the value in YAML."""
+    """Split KEY=VALUE from the command line, and parse the value as YAML."""
     key, equals, value = setting.partition("=")
     if not equals or not key.strip():
         raise UserError(f"{setting!r} should be KEY=VALUE, such as meanshift.min_size=100")
@@ -61,6 +61,7 @@ def parse_setting(setting: str) -> tuple[str, Any]:
 
 
 def validate(model: type[Model], data: Any, folder: Path | None = None) -> Model:
+    """Check data against a section's type. Input paths in it are relative to `folder`."""
     try:
         return model.model_validate(data, context={"folder": folder})
     except ValidationError as error:
@@ -94,15 +95,15 @@ def _keys(annotation: Any, prefix: str = "") -> Iterator[str]:
 
 
 def _explain(model: type[BaseModel], error: ValidationError) -> str:
-    """The first fault, in one line. An unknown key comes first, since a misspelling also makes its twin missing."""
+    """The first problem, in one line. An unknown key comes first, since a misspelt key also causes a missing one."""
     known = list(_keys(model))
-    faults: dict[str, list[Any]] = {}
-    for fault in sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden"):
+    problems: dict[str, list[Any]] = {}
+    for problem in sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden"):
         key = ""
-        for part in fault["loc"]:  # besides keys, it names the members of unions and the items of lists
+        for part in problem["loc"]:  # besides keys, it names the members of unions and the items of lists
             key = deeper if (deeper := f"{key}.{part}".lstrip(".")) in known else key
-        faults.setdefault(key, []).append(fault)
-    key, found = next(iter(faults.items()))
+        problems.setdefault(key, []).append(problem)
+    key, found = next(iter(problems.items()))
 
     if found[0]["type"] == "extra_forbidden":
         name = str(found[0]["loc"][-1])
@@ -112,16 +113,19 @@ def _explain(model: type[BaseModel], error: ValidationError) -> str:
         return f"{wrong} is not a known key; did you mean {nearest[0]}?"
     if found[0]["type"] == "missing" and str(found[0]["loc"][-1]) == key.split(".")[-1]:
         return f"{key}{'.path' if f'{key}.path' in known else ''} is required"
-    # Of a union's complaints, those about the value say more than those about its type.
-    telling = [fault for fault in found if not fault["type"].endswith(("_type", "literal_error"))] or found
-    messages = dict.fromkeys(_reword(fault) for fault in telling)
-    return f"{key}: {' or '.join(messages)}, not {telling[0]['input']!r:.80}" if key else next(iter(messages))
+    for problem in found:
+        if isinstance(cause := problem.get("ctx", {}).get("error"), UserError):  # it is a complete message
+            return f"{key}: {cause}"
+    # A union gives an error for each member. Those about the value say more than those about its type.
+    specific = [problem for problem in found if not problem["type"].endswith(("_type", "literal_error"))] or found
+    messages = dict.fromkeys(_reword(problem) for problem in specific)
+    return f"{key}: {' or '.join(messages)}, not {specific[0]['input']!r:.80}" if key else next(iter(messages))
 
 
-def _reword(fault: Any) -> str:
-    if fault["type"] == "less_than_equal":
-        return f"should be within the limit of {fault['ctx']['le']:,.10g}"
-    if fault["type"] == "model_type":
+def _reword(problem: Any) -> str:
+    if problem["type"] == "less_than_equal":
+        return f"should be within the limit of {problem['ctx']['le']:,.10g}"
+    if problem["type"] == "model_type":
         return "should be a section of keys"
-    message = fault["msg"].removeprefix("Value error, ").removeprefix("Input ").replace("tuple", "list")
+    message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").replace("tuple", "list")
     return message.partition(", unable to")[0]

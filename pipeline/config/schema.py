@@ -25,11 +25,15 @@ Radius = Annotated[Positive, Field(le=MAX_RADIUS)]
 
 
 class FeaturesConfig(Section):
+    """The `features` section."""
+
     space: Literal["auto", "luv", "scaled", "raw"] = "auto"
     range: Auto | ValueRange | tuple[ValueRange, ...] = "auto"
 
 
 class MeanShiftConfig(Section):
+    """The `meanshift` section."""
+
     spatial_radius: Radius | tuple[Radius, ...] = 7.0
     range_radius: Positive = 6.5
     link_radius: Auto | Positive = "auto"
@@ -38,6 +42,8 @@ class MeanShiftConfig(Section):
 
 
 class OutputConfig(Section):
+    """The `output` section."""
+
     path: OutputPath
     filtered: bool = False
     ome_zarr: Literal["0.4", "0.5"] = "0.5"
@@ -49,6 +55,8 @@ class OutputConfig(Section):
 
 
 class Config(Section):
+    """A complete config."""
+
     input: InputConfig
     features: FeaturesConfig = FeaturesConfig()
     mask: MaskSetting = None
@@ -63,7 +71,7 @@ class Config(Section):
     @model_validator(mode="before")
     @classmethod
     def _empty_sections(cls, data: Any) -> Any:
-        """YAML reads a section with no keys as null. It is still present."""
+        """Treat a section with no keys, which YAML reads as null, as present with its defaults."""
         sections = ("input", "features", "output", "compute", "cluster", *STAGES)
         if not isinstance(data, dict):
             return data

@@ -21,13 +21,14 @@ _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def write(cutout: Cutout, path: Path) -> str:
+    """Write the outlines, and return their count as text."""
     if cutout.layer.numbered:
         _check_count(cutout, cutout.result.table.count_rows(filter=cutout.row_filter))
     head: dict[str, Any] = {"type": "FeatureCollection"}
     if crs := cutout.image.crs:
         head["crs"] = {"type": "name", "properties": {"name": re.sub("^EPSG:", "urn:ogc:def:crs:EPSG::", crs)}}
     elif cutout.image.transform:
-        head["crs"] = None  # map coordinates in no known system; with no such member, they would pass for pixels
+        head["crs"] = None  # map coordinates in no known system; without this member, they would be read as pixels
     count = 0
     with gzip.open(path, "wb", 3) if path.suffix.lower() == ".gz" else path.open("wb") as file:
         file.write(f'{_encode(head)[:-1]},"features":[\n'.encode())

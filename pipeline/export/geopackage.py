@@ -10,16 +10,19 @@ import shapely
 
 from pipeline.base.errors import UserError
 from pipeline.base.extras import require
+from pipeline.config.base import check_utf8
 from pipeline.export.cutout import Cutout
+from pipeline.export.errors import write_failure
 from pipeline.export.outlines import Outlines, column_names, named_by, trace_outlines
 from pipeline.results.layers import CLASSES
 from pipeline.results.legend import legend
 
 
 def check_replaceable(path: Path, layer: str) -> None:
+    """Refuse to replace a GeoPackage that holds other layers."""
     pyogrio = require("pyogrio", "a GeoPackage")
     try:
-        others = [name for name, _ in pyogrio.list_layers(path) if name != layer]
+        others = [name for name, _ in pyogrio.list_layers(check_utf8(str(path))) if name != layer]
     except pyogrio.errors.DataSourceError:
         return
     if others:
@@ -27,6 +30,7 @@ def check_replaceable(path: Path, layer: str) -> None:
 
 
 def write(cutout: Cutout, path: Path) -> str:
+    """Write the outlines, and return their count as text."""
     pyogrio = require("pyogrio", "a GeoPackage")
     key, layer = named_by(cutout)
     names = {value: category.name for value, category in legend(cutout.result.record, layer).items()}
@@ -55,17 +59,24 @@ def write(cutout: Cutout, path: Path) -> str:
         except BaseException as error:  # on its way through GDAL, a refusal or a signal would lose its type
             failure = error
 
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "'crs' was not provided")
-        pyogrio.write_arrow(
-            pa.RecordBatchReader.from_batches(schema, stream()),
-            path,
-            layer=cutout.layer.name,
-            geometry_name="geom",
-            geometry_type="MultiPolygon",
-            crs=cutout.image.crs,
-            dataset_options={"VERSION": "1.2"},  # an older GDAL warns of later versions
-        )
-    if failure:
-        raise failure
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "'crs' was not provided")
+            pyogrio.write_arrow(
+                pa.RecordBatchReader.from_batches(schema, stream()),
+                check_utf8(str(path)),
+                layer=cutout.layer.name,
+                geometry_name="geom",
+                geometry_type="MultiPolygon",
+                crs=cutout.image.crs,
+                dataset_options={"VERSION": "1.2"},  # an older GDAL warns of later versions
+            )
+        if failure:
+            raise failure
+        # GDAL writes the index as it closes the file, and reports no error then.
+        indexed = pyogrio.read_info(path)["capabilities"]["fast_spatial_filter"]
+    except (pyogrio.errors.DataSourceError, pyogrio.errors.DataLayerError) as error:
+        raise write_failure(path, str(error).rpartition("failed: ")[2]) from error
+    if not indexed:
+        raise write_failure(path, "its spatial index is missing")
     return f"{count:,} features"

@@ -1,4 +1,4 @@
-"""The features of a part, in batches: in each plane, one for each region or for each dissolved cluster or class."""
+"""The outlines of a cutout: in each plane, one for each region or for each dissolved cluster or class."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,13 +18,15 @@ _TRACED_AT_ONCE = 2**22  # pixels
 
 @dataclass(frozen=True)
 class Outlines:
+    """Some finished outlines of one plane, with their attributes."""
+
     plane: int
     shapes: np.ndarray  # of MultiPolygons
     columns: dict[str, np.ndarray]
 
 
 def column_names(cutout: Cutout) -> list[str]:
-    """The numbers that a feature carries. The table's positions are left out, since they are in other coordinates."""
+    """The attributes of an outline. The table's positions are left out, since they are in other coordinates."""
     if not cutout.layer.numbered:
         return ["label", "size"]
     return [name for name in cutout.rows.dtypes if not name.startswith(("centroid_", "min_", "max_"))]
@@ -40,6 +42,7 @@ def named_by(cutout: Cutout) -> tuple[str, Layer]:
 
 
 def trace_outlines(cutout: Cutout) -> Iterator[Outlines]:
+    """Yield the outlines as they are finished, so that only the unfinished ones are held in memory."""
     options, regions = cutout.options, cutout.layer.numbered
     # The patches that wait for others of their label, and the row after which none can follow.
     labels, shapes, last_rows = np.empty(0, np.int64), np.empty(0, object), np.empty(0, np.int64)
@@ -66,7 +69,7 @@ def trace_outlines(cutout: Cutout) -> Iterator[Outlines]:
 
 
 def _patches(cutout: Cutout) -> Iterator[tuple[int, int, int, np.ndarray, np.ndarray]]:
-    """For each strip: its plane and last row, the corners still open, and the ended patches in label order."""
+    """For each strip: its plane and last row, the count of open corners, and the finished patches in label order."""
     _, height, width = cutout.box.shape
     rows = ceil_div(_TRACED_AT_ONCE, width)
     for z, y, strip in cutout.strips():

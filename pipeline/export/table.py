@@ -21,6 +21,7 @@ _SPREADSHEET_ROWS = 2**20
 
 
 def write(cutout: Cutout, path: Path) -> str:
+    """Write the rows, and return their count as text."""
     count = 0
     with path.open("wb") as file:
         for index, table in enumerate(_regions(cutout) if cutout.layer.numbered else [_areas(cutout)]):
@@ -57,6 +58,7 @@ def _areas(cutout: Cutout) -> pa.Table:
 
 
 def _plain(column: pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """A column whose text a spreadsheet will not take for a formula."""
     if pa.types.is_primitive(column.type):
         return column
     encoded = column.cast(pa.string()).combine_chunks().dictionary_encode()

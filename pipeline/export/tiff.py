@@ -11,7 +11,9 @@ import tifffile
 from pipeline.base.errors import UserError
 from pipeline.base.extras import require
 from pipeline.base.geometry import ceil_div
+from pipeline.config.base import check_utf8
 from pipeline.export.cutout import Cutout
+from pipeline.export.errors import write_failure
 from pipeline.results.omezarr import TOP_SIDE
 from pipeline.results.table import read_part
 
@@ -19,6 +21,7 @@ _TILE = 256
 
 
 def write(cutout: Cutout, path: Path) -> str:
+    """Write the labels, and return their shape and type as text."""
     image, dtype, (depth, height, width) = cutout.image, cutout.labels.dtype, cutout.box.shape
     ome = path.stem.lower().endswith(".ome")
     if ome and dtype.itemsize > 4:
@@ -40,12 +43,24 @@ def write(cutout: Cutout, path: Path) -> str:
             role = {"metadata": None, "subfiletype": 1} if level else first
             tiff.write(_tiles(cutout, 2**level, kept), shape=shape, **options, **role)
     if rasterio:
-        unplaced = warnings.catch_warnings(action="ignore", category=rasterio.errors.NotGeoreferencedWarning)
-        with unplaced, rasterio.open(path, "r+") as dataset:
-            dataset.transform, dataset.nodata = rasterio.Affine(*cutout.transform.flat), 0
-            if image.crs:
-                dataset.crs = image.crs
+        _georeference(rasterio, cutout, path)
     return f"{' x '.join(map(str, cutout.box.shape[-image.ndim :]))} pixels of {dtype}"
+
+
+def _georeference(rasterio: Any, cutout: Cutout, path: Path) -> None:
+    """Add the grid, CRS and nodata. GDAL reports no error from closing a file, so they are read back."""
+    try:
+        with warnings.catch_warnings(action="ignore", category=rasterio.errors.NotGeoreferencedWarning):
+            with rasterio.open(check_utf8(str(path)), "r+") as dataset:
+                dataset.transform, dataset.nodata = rasterio.Affine(*cutout.transform.flat), 0
+                if cutout.image.crs:
+                    dataset.crs = cutout.image.crs
+            with rasterio.open(path) as dataset:
+                placed = dataset.nodata == 0 and bool(dataset.crs) == bool(cutout.image.crs)
+    except rasterio.errors.RasterioIOError as error:
+        raise write_failure(path, str(error).rpartition(":")[2].strip()) from error
+    if not placed:
+        raise write_failure(path, "its georeferencing is missing")
 
 
 def _tiles(cutout: Cutout, stride: int, kept: np.ndarray | None) -> Iterator[np.ndarray]:
@@ -68,7 +83,7 @@ def _colour_map(cutout: Cutout) -> np.ndarray:
 
 
 def _ome_metadata(cutout: Cutout) -> dict[str, Any]:
-    """With a pixel size, each plane also says how far its first corner is from that of the uncropped image."""
+    """The OME metadata: the axes and, if the pixel size is known, each plane's position in the uncropped image."""
     image, depth = cutout.image, cutout.box.shape[0]
     metadata: dict[str, Any] = {"axes": image.axes.upper(), "Name": cutout.layer.name, "Plane": {}}
     corner = np.add(image.origin, cutout.box.start)[-image.ndim :]

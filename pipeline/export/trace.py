@@ -1,8 +1,8 @@
 """Trace a plane of labels into polygons along pixel edges, a strip of rows at a time.
 
-A *patch* is a set of equal labels that are joined by their sides. Its outline is fixed by its corners, and a corner by
-the four pixels round it. So strips leave no seam to mend: a patch's corners are kept until a row goes on without it.
-Sorted by row, they pair up into its level edges, and sorted by column into its upright ones.
+A *patch* is a set of equal labels that are joined by their sides. Its outline is given by its corners, and a corner by
+the four pixels around it. So strips need no stitching: a patch's corners are kept until a row does not contain it.
+Sorted by row, they pair up into its horizontal edges, and sorted by column into its vertical ones.
 """
 
 import numpy as np
@@ -18,6 +18,8 @@ _CORNER = np.dtype([("patch", "i4"), ("y", "i4"), ("x", "i4"), ("east", "?"), ("
 
 
 class Tracer:
+    """Traces one plane. Give it the strips from top to bottom."""
+
     def __init__(self, width: int, min_hole: int = 0) -> None:
         self._min_hole = min_hole
         self._y = 0
@@ -30,7 +32,7 @@ class Tracer:
         labels = np.zeros((len(strip) + 1, len(self._row) + 2), np.int64)
         labels[0, 1:-1], labels[1:, 1:-1] = self._row, strip
         patches, count = find_patches(labels, connectivity=1, return_num=True)
-        # The shared row tells which of the earlier patches and of the strip's are one.
+        # The shared row links the earlier patches to those of this strip.
         earlier = self._row_patches + count + 1
         links = coo_array((np.ones(len(earlier), bool), (patches[0, 1:-1], earlier)), shape=(earlier.max() + 1,) * 2)
         _, joined = connected_components(links, directed=False)
@@ -65,14 +67,14 @@ def _polygons(corners: np.ndarray, min_hole: int) -> tuple[np.ndarray, np.ndarra
         return np.empty(0, np.int64), np.empty(0, object)
     corners = corners[_order(corners, "y", "x", "east")]
     patch, y, x, south = (corners[name] for name in ("patch", "y", "x", "south"))
-    # Where a patch meets itself at a point, its outline turns round the two pixels that are not its own. That gives
+    # Where a patch meets itself at a point, its outline goes around the two pixels that are not its own. That gives
     # two rings that touch, which is valid, and never a ring that touches itself.
     twice = np.flatnonzero((patch[1:] == patch[:-1]) & (y[1:] == y[:-1]) & (x[1:] == x[:-1]))
     south[np.concatenate([twice, twice + 1])] ^= True
     by_column = _order(corners, "x", "y", "south")
-    upright = np.empty(len(corners), np.int64)
-    upright[by_column] = by_column.reshape(-1, 2)[:, ::-1].ravel()
-    order, ring = _walk(upright)
+    vertical = np.empty(len(corners), np.int64)
+    vertical[by_column] = by_column.reshape(-1, 2)[:, ::-1].ravel()
+    order, ring = _walk(vertical)
     rings = shapely.linearrings(np.column_stack([x[order], y[order]]), indices=ring)
     firsts = order[np.flatnonzero(np.diff(ring, prepend=-1))]
     shell = np.diff(patch[firsts], prepend=-1) != 0  # a patch's first corner is on its outer ring
@@ -86,17 +88,17 @@ def _order(corners: np.ndarray, line: str, along: str, way: str) -> np.ndarray:
 
 
 @jit
-def _walk(upright: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The corners in order along their rings, and the ring of each. Corners 2i and 2i + 1 share a level edge."""
-    order, ring = np.empty_like(upright), np.empty_like(upright)
-    seen = np.zeros(len(upright) // 2, np.bool_)
+def _walk(vertical: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The corners in order along their rings, and the ring of each. Corners 2i and 2i + 1 share a horizontal edge."""
+    order, ring = np.empty_like(vertical), np.empty_like(vertical)
+    seen = np.zeros(len(vertical) // 2, np.bool_)
     done = rings = 0
-    for start in range(0, len(upright), 2):
+    for start in range(0, len(vertical), 2):
         corner, before = start, done
         while not seen[corner // 2]:
             seen[corner // 2] = True
             order[done], order[done + 1] = corner, corner ^ 1
-            corner, done = upright[corner ^ 1], done + 2
+            corner, done = vertical[corner ^ 1], done + 2
         ring[before:done] = rings
         rings += done > before
     return order, ring

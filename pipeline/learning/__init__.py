@@ -1,1 +1,1 @@
-"""What k-means and the SVM take from files: annotations, models and earlier regions; and training."""
+"""Training an SVM, and the files that learning reads: annotations, models and the regions of an earlier run."""

@@ -1,4 +1,4 @@
-"""Annotations as tiles of marked pixels. A *mark* is a shape's number, or a label image's value."""
+"""Annotations, read in tiles. A pixel's *mark* is the number of the shape on it, or its value in a label image."""
 
 import math
 from collections import defaultdict
@@ -18,23 +18,27 @@ from pipeline.sources.overlay import Overlay
 from pipeline.sources.shapes import Shapes, read_shapes
 
 _LARGEST_CLASS = 2**32 - 1
-_CELLS = 2**22  # in the coarse picture of a label image in which its shapes are told apart
+_CELLS = 2**22  # at most, in the reduced copy of a label image whose patches are labelled
 
 
 @dataclass(frozen=True)
 class ShapeTile:
+    """One tile of annotations that are shapes."""
+
     box: Box
     shapes: Shapes  # those that come near it
-    numbers: np.ndarray  # theirs among all shapes, from 1
+    numbers: np.ndarray  # their numbers among all shapes, from 1
     codes: np.ndarray  # their classes
 
     def read(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each pixel an index, which is 0 where it has no mark; and by that index, the marks and the classes."""
+        """An index for each pixel, which is 0 where it has no mark; then the marks and the class codes, by index."""
         return self.shapes.rasterize(self.box), np.r_[0, self.numbers], np.r_[0, self.codes]
 
 
 @dataclass(frozen=True)
 class LabelTile:
+    """One tile of annotations that are a label image. `read` returns the same as that of a `ShapeTile`."""
+
     box: Box
     source: Source
     path: str
@@ -45,14 +49,14 @@ class LabelTile:
         values = np.union1d(labels[labels != 0], np.zeros(1, labels.dtype))
         if values[0] < 0 or values[-1] > _LARGEST_CLASS or (values % 1).any():
             raise UserError(
-                f"{self.path} is no label image: its values should be whole numbers from 0 to {_LARGEST_CLASS:,}"
+                f"{self.path} is not a label image: its values should be integers from 0 to {_LARGEST_CLASS:,}"
             )
         check_count(len(values) - 1, self.path)
         return np.searchsorted(values, labels), values.astype(np.int64), values.astype(np.int64)
 
 
 class Annotations:
-    """Those of one image. A class's *code* is its place in `classes`, or in a label image its value."""
+    """The annotations of one image. A class's *code* is its index in `classes`, or its value in a label image."""
 
     def __init__(self, config: Config, source: Source) -> None:
         assert config.svm is not None
@@ -70,9 +74,11 @@ class Annotations:
             _overlay(self.path, self._fingerprint, source)
 
     def class_of(self, code: int) -> str | int:
+        """The name or number of the class with this code."""
         return code if self.shapes is None else self.classes[code]
 
     def tiles(self) -> Iterator[ShapeTile | LabelTile]:
+        """The tiles that may hold an annotation."""
         if self.shapes is None:
             for index in range(len(self._tiles)):
                 yield LabelTile(self._tiles.box(index), self.source, self.path, self._fingerprint)
@@ -87,7 +93,7 @@ class Annotations:
             yield ShapeTile(self._tiles.box(index), self.shapes.select(chosen), np.add(shapes, 1), codes[shapes])
 
     def _usable(self, shapes: Shapes) -> Shapes:
-        """Those that have a class and meet the crop."""
+        """The shapes that have a class and meet the crop."""
         classified = shapes.select([name is not None for name in shapes.classes])
         if not len(classified):
             raise UserError(f"{self.path} has no shape with a class: classify them, or set svm.class_field")
@@ -99,12 +105,12 @@ class Annotations:
                 raise UserError(f"{self.path} has the class {name}: numbers should be from 1 to {_LARGEST_CLASS:,}")
 
         info, whole = self.image.info, self.image.whole.within(self.image.crop)
-        astray = ~shapely.intersects(classified.geometries, shapely.box(*whole.start[:0:-1], *whole.stop[:0:-1]))
-        usable = classified.select([classified.bounds(shape).size > 0 for shape in range(len(classified))] & ~astray)
+        outside = ~shapely.intersects(classified.geometries, shapely.box(*whole.start[:0:-1], *whole.stop[:0:-1]))
+        usable = classified.select([classified.bounds(shape).size > 0 for shape in range(len(classified))] & ~outside)
         # One GIS layer may well span several scenes. Shapes beyond a slide were drawn on another.
-        if astray.all() or (astray.any() and info.crs is None):
+        if outside.all() or (outside.any() and info.crs is None):
             raise UserError(
-                f"{self.path}: {astray.sum()} of its {len(classified)} shapes lie outside the image "
+                f"{self.path}: {outside.sum()} of its {len(classified)} shapes lie outside the image "
                 f"{self.image.raster.name}; were they drawn on another image, or at another scale?"
             )
         if not len(usable):
@@ -115,6 +121,7 @@ class Annotations:
 
 
 def check_classes(classes: Collection[str | int], where: str) -> None:
+    """Refuse too few or too many classes. `where` names their source for the message."""
     if len(classes) < 2:
         found = f"is only one class, {next(iter(classes))!r}," if classes else "is no class"
         raise UserError(f"there {found} in {where}: training needs two or more")
@@ -122,17 +129,18 @@ def check_classes(classes: Collection[str | int], where: str) -> None:
 
 
 def check_count(classes: int, where: str) -> None:
+    """Refuse more classes than the limit."""
     if classes > MAX_CLASSES:
         raise UserError(
             f"there are {classes} or more classes in {where}, past the limit of {MAX_CLASSES}: "
-            "annotations should mark kinds, not single objects"
+            "annotations should mark classes, not single objects"
         )
 
 
 class Patches:
-    """The shapes of a label image: its connected patches of one value.
+    """The connected patches of one value in a label image, which stand in for shapes.
 
-    A large image is looked at in coarse cells, so patches that nearly touch may count as one, but none is ever split.
+    A large image is reduced to coarse cells, so patches that nearly touch may count as one, but none is ever split.
     """
 
     def __init__(self, shape: Vec) -> None:
@@ -145,7 +153,7 @@ class Patches:
         )
 
     def add(self, box: Box, cells: dict[int, np.ndarray]) -> None:
-        """`cells` is `coarsen` of each value's pixels in the box."""
+        """Record a box. `cells` holds, by value, the result of `coarsen` for that value's pixels."""
         for value, marked in cells.items():
             self._cells[value][Box.of(marked.shape).shift(at // self.side for at in box.start).slices] |= marked
 
@@ -163,7 +171,7 @@ class Patches:
 
 
 def coarsen(marked: np.ndarray, start: Vec, side: int) -> np.ndarray:
-    """Which of the cells that a box meets hold a marked pixel."""
+    """For each cell of `side` pixels that the box at `start` meets, whether it holds a marked pixel."""
     for axis, (at, length) in enumerate(zip(start, marked.shape, strict=True)):
         marked = np.logical_or.reduceat(marked, np.union1d(0, np.arange(-at % side, length, side)), axis)
     return marked

@@ -26,7 +26,7 @@ _MOST_STEPS = 1_000_000  # of libsvm's solver, for each pair of classes
 
 
 def train(drawn: TrainingSample, features: np.ndarray, spec: FeatureSpec, svm: SvmConfig) -> Model:
-    """`features` has a row for each pick, which is NaN where the pick is of no use."""
+    """Fit and score a model. `features` has a row for each sampled pixel, which is NaN if it is in no region."""
     usable = ~np.isnan(features).any(axis=1)
     rows, features = drawn.rows[usable], features[usable]
     labels, classes = rows["class"], len(drawn.classes)
@@ -53,7 +53,10 @@ def train(drawn: TrainingSample, features: np.ndarray, spec: FeatureSpec, svm: S
 
 
 def _fit(features: np.ndarray, classes: np.ndarray, spec: FeatureSpec, svm: SvmConfig) -> tuple[SvmWeights, bool]:
-    """Every class weighs the same. Equal rows, such as the pixels of one region, become one row with their weight."""
+    """Fit one SVM, and say whether it converged.
+
+    Every class weighs the same. Equal rows, such as the pixels of one region, become one row with their weight.
+    """
     scaler = StandardScaler().fit(features)
     offsets, scales = scaler.mean_, np.maximum(scaler.scale_, spec.least_scales)
     points, length = (features - offsets) / scales, features.shape[1]
@@ -69,7 +72,7 @@ def _fit(features: np.ndarray, classes: np.ndarray, spec: FeatureSpec, svm: SvmC
 
 
 def _held_out(rows: np.ndarray, classes: int) -> tuple[HeldOut | None, list[np.ndarray]]:
-    """Folds of images, or else of shapes, if they test two classes or more."""
+    """The folds for cross-validation, and their unit: images if those test two classes or more, else shapes."""
     units: dict[HeldOut, np.ndarray] = {"images": rows["image"], "shapes": rows["image"] << 32 | rows["shape"]}
     for unit, groups in units.items():
         folds = list(_folds(groups, rows["class"], classes))
@@ -79,7 +82,7 @@ def _held_out(rows: np.ndarray, classes: int) -> tuple[HeldOut | None, list[np.n
 
 
 def _folds(groups: np.ndarray, labels: np.ndarray, classes: int) -> Iterator[np.ndarray]:
-    """Which rows each fold holds out. Groups are dealt out class by class, and no fold takes all of a class."""
+    """Which rows each fold holds out. Groups go to the folds in rotation, and no fold takes all of a class."""
     names, places = np.unique(groups, return_inverse=True)
     has = np.zeros((len(names), classes), bool)
     has[places, labels] = True

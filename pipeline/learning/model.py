@@ -1,4 +1,4 @@
-"""A trained SVM with all that it takes to describe a new image as the training images were, and its file."""
+"""A trained SVM, the features that it needs from an image, and its file, model.npz."""
 
 import dataclasses
 import logging
@@ -35,7 +35,7 @@ _ARRAYS = ("offsets", "scales", "vectors", "counts", "coefficients", "intercepts
 
 @dataclass(frozen=True)
 class FeatureSpec:
-    """What kind of image a model was trained on, and the features that it takes of one."""
+    """The kind of image that a model was trained on, and how its features are computed."""
 
     over: Over
     axes: str
@@ -52,6 +52,7 @@ class FeatureSpec:
 
     @classmethod
     def of(cls, svm: SvmConfig, image: Image, scaling: Scaling, meanshift: MeanShiftConfig | None) -> "FeatureSpec":
+        """The features that the `svm` section asks for, on this image."""
         info, chosen = image.info, svm.chosen_features
         kind = cls(
             svm.over, info.axes, info.channels, info.channel_names, info.dtype, info.pixel_size, scaling, svm.precision
@@ -72,12 +73,16 @@ class FeatureSpec:
 
     @property
     def features(self) -> int:
+        """The number of features."""
         return self.statistics.features if self.statistics else len(self.columns)
 
     @property
     def least_scales(self) -> np.ndarray:
-        """Among a few regions a feature may vary by noise alone, which standardizing would blow up. So a colour's
-        scale is at least half the range radius, and that of the logarithm of size is at least 1."""
+        """The smallest standard deviation by which each feature may be divided.
+
+        Among a few regions a feature may vary by noise alone, which standardizing would amplify. So a colour's scale is
+        at least half the range radius, and that of the logarithm of size is at least 1.
+        """
         if self.meanshift is None:
             return np.zeros(self.features)
         half, ranges = self.meanshift.range_radius / 2, self.scaling.ranges
@@ -92,7 +97,7 @@ class FeatureSpec:
         return np.array([least[name] for name in self.columns])
 
     def check_fit(self, info: ImageInfo, image: str, other: str) -> None:
-        """Refuse an image that is of another kind. `other` names this kind for the message."""
+        """Refuse an image of another kind. In the message, `image` names it and `other` the owner of this spec."""
 
         def refuse(what: str, ours: object, theirs: object, advice: str = "") -> None:
             raise UserError(f"{image} does not fit {other}: its {what} {ours}, not {theirs}{advice}")
@@ -118,7 +123,7 @@ class FeatureSpec:
 
 @dataclass(frozen=True)
 class Score:
-    """Of the training sample, each part predicted by a model that was trained without it."""
+    """The cross-validation score: each fold of the training sample is predicted by a model trained without it."""
 
     held_out: HeldOut | None  # None where there was too little to leave any out
     confusion: tuple[tuple[int, ...], ...] | None  # a row for each true class, a column for each predicted one
@@ -126,6 +131,8 @@ class Score:
 
 @dataclass(frozen=True)
 class Model:
+    """A trained SVM with its classes, features and score."""
+
     weights: SvmWeights
     classes: tuple[str, ...]
     values: np.ndarray  # each class's number in the result
@@ -133,7 +140,7 @@ class Model:
     score: Score
 
     def record(self) -> ModelRecord:
-        """What run.json and training.json say of it."""
+        """The model's entry in training.json, and most of that in run.json."""
         accuracy = f1 = None
         if self.score.confusion:
             confusion = np.array(self.score.confusion)
@@ -156,11 +163,12 @@ class Model:
         )
 
     def with_areas(self, image: ImageInfo, pixels: np.ndarray) -> SvmRecord:
-        """Its record in a run, from the pixels of each class in the image."""
+        """The model's entry in run.json. `pixels` holds the count of each class in the image."""
         areas = dict(zip(self.classes, pixels.tolist(), strict=True))
         return SvmRecord(**dict(self.record()), areas=areas, **real_sizes(image, areas))
 
     def save(self, path: Path) -> None:
+        """Write model.npz."""
         kernel = self.weights.kernel
         arrays: dict[str, Any] = {name: getattr(self.weights, name) for name in _ARRAYS}
         arrays |= {"kernel": kernel.name, "gamma": kernel.gamma, "coef0": kernel.coef0, "degree": kernel.degree}
@@ -171,6 +179,7 @@ class Model:
 
     @classmethod
     def load(cls, path: str | Path) -> "Model":
+        """Read and check a model.npz. It runs no code from the file."""
         try:
             with open(path, "rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
                 if file["format"].item() != FORMAT:
@@ -188,11 +197,11 @@ class Model:
         except OSError as error:
             raise UserError(f"cannot read svm.model {path}: {error.strerror}") from error
         except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError) as error:
-            raise UserError(f"{path} is no seamfree model: {str(error).splitlines()[0]}") from error
+            raise UserError(f"{path} is not a seamfree model: {str(error).splitlines()[0]}") from error
         return model
 
     def _check(self) -> None:
-        """The kernels trust these shapes."""
+        """Check that the arrays agree in shape, since the kernels do not check their bounds."""
         weights, spec, classes = self.weights, self.spec, len(self.classes)
         features, vectors = spec.features, int(weights.counts.sum())
         shapes = (

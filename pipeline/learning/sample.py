@@ -1,6 +1,6 @@
-"""The training sample: annotated pixels, picked by seeded priority, and their features or those of their regions.
+"""The training sample: annotated pixels, chosen by a seeded priority, and their features or those of their regions.
 
-Each class gives at most `svm.samples` pixels, in turn from each image and within it from each shape, so a small
+Each class gives at most `svm.samples` pixels, round-robin from the images and within each from the shapes, so a small
 correction counts as much as a large outline. The tiles are fixed and the CPU makes the features, so the sample depends
 on no compute setting.
 """
@@ -36,18 +36,21 @@ from pipeline.sources import Source
 
 log = logging.getLogger(__name__)
 
-PICK = np.dtype([(name, np.int64) for name in ("image", "pixel", "shape", "class", "key")])
+ROW = np.dtype([(name, np.int64) for name in ("image", "pixel", "shape", "class", "key")])
 
 
 @dataclass(frozen=True)
 class TrainingSample:
-    rows: np.ndarray  # of PICK; `pixel` is a raster index, and `class` a place in `classes`
+    """The annotated pixels that an SVM is trained on."""
+
+    rows: np.ndarray  # of ROW; `pixel` is a raster index, and `class` an index in `classes`
     classes: tuple[str, ...]
     values: np.ndarray  # each class's number in the result
 
 
 def draw_sample(annotations: Sequence[Annotations], svm: SvmConfig, executor: Executor) -> TrainingSample:
-    by_image = [_pick_image(each, number, svm, executor) for number, each in enumerate(annotations)]
+    """Choose the training pixels from the annotations of one or more images."""
+    by_image = [_sample_image(each, number, svm, executor) for number, each in enumerate(annotations)]
     found = {
         each.class_of(code)
         for each, rows in zip(annotations, by_image, strict=True)
@@ -63,18 +66,18 @@ def draw_sample(annotations: Sequence[Annotations], svm: SvmConfig, executor: Ex
     for each, rows in zip(annotations, by_image, strict=True):
         codes, places = np.unique(rows["class"], return_inverse=True)
         rows["class"] = np.array([classes.index(str(each.class_of(code))) for code in codes.tolist()])[places]
-        rows["key"] = np.arange(len(rows))  # the turns of its shapes
+        rows["key"] = np.arange(len(rows))  # keeps the round-robin order of this image's shapes
     rows = _thin(np.concatenate(by_image), "image", svm.samples)
     values = np.array([int(name) for name in classes]) if numbered else np.arange(1, len(classes) + 1)
     return TrainingSample(rows, tuple(classes), values.astype(np.min_scalar_type(values.max())))
 
 
-def _pick_image(annotations: Annotations, number: int, svm: SvmConfig, executor: Executor) -> np.ndarray:
+def _sample_image(annotations: Annotations, number: int, svm: SvmConfig, executor: Executor) -> np.ndarray:
     for skipped in annotations.skipped:
         log.warning("%s: skipping %s", annotations.path, skipped)
-    rows, patches = np.empty(0, PICK), Patches(annotations.image.info.shape)
+    rows, patches = np.empty(0, ROW), Patches(annotations.image.info.shape)
     context = annotations.source, svm.seed + (number << 32), svm.samples, patches.side
-    for tile, (more, cells) in map_with_progress(executor, "pick", _pick_tile, context, list(annotations.tiles())):
+    for tile, (more, cells) in map_with_progress(executor, "pick", _sample_tile, context, list(annotations.tiles())):
         rows = _thin(np.concatenate([rows, more]), "shape", svm.samples)
         check_count(len(np.unique(rows["class"])), annotations.path)
         patches.add(tile.box, cells)
@@ -86,7 +89,7 @@ def _pick_image(annotations: Annotations, number: int, svm: SvmConfig, executor:
     return rows
 
 
-def _pick_tile(
+def _sample_tile(
     context: tuple[Source, int, int, int], tile: ShapeTile | LabelTile
 ) -> tuple[np.ndarray, dict[int, np.ndarray]]:
     source, seed, samples, side = context
@@ -99,15 +102,16 @@ def _pick_tile(
     marked = indices > 0
     pixels, indices = raster_indices(tile.box, image.info.shape)[marked], indices[marked]
     keys = priorities(pixels, seed)
-    # To spare the sort: a shape's lowest keys are among twice their share, but for a chance under 1e-100.
+    # Sort fewer keys: a shape's lowest ones lie under this bound, except with a probability below 1e-100.
     near = keys < (2 * samples + 500) * 2.0**63 / np.maximum(np.bincount(indices), 1)[indices]
-    rows = np.zeros(near.sum(), PICK)
+    rows = np.zeros(near.sum(), ROW)
     rows["pixel"], rows["key"] = pixels[near], keys[near]
     rows["shape"], rows["class"] = marks[indices[near]], codes[indices[near]]
     return _thin(rows, "shape", samples), cells
 
 
 def _thin(rows: np.ndarray, group: str, samples: int) -> np.ndarray:
+    """Keep at most `samples` rows of each class, round-robin over the values of the column `group`."""
     by_class = (rows[rows["class"] == code] for code in np.unique(rows["class"]))
     return np.concatenate([rows[:0], *(each[round_robin(each[group], each["key"], samples)] for each in by_class)])
 
@@ -115,7 +119,7 @@ def _thin(rows: np.ndarray, group: str, samples: int) -> np.ndarray:
 def sample_features(
     pixels: np.ndarray, source: Source, spec: FeatureSpec, regions: Segmentation | None, executor: Executor
 ) -> np.ndarray:
-    """(pixel, feature) for pixels of one image. Over regions, it is NaN for a pixel that is in none."""
+    """The features of some pixels of one image, as (pixel, feature). Over regions, NaN for a pixel that is in none."""
     info = source.open().info
     tiles = Grid(info.shape, (1, 512, 512) if info.ndim == 2 else (64, 64, 64))
     places = np.transpose(np.unravel_index(pixels, info.shape))
@@ -137,14 +141,14 @@ def sample_features(
     return features
 
 
-def _around(places: np.ndarray) -> tuple[Box, tuple[np.ndarray, ...]]:
-    """The box round some pixels, and their index in it."""
+def _bounding_box(places: np.ndarray) -> tuple[Box, tuple[np.ndarray, ...]]:
+    """The bounding box of some pixels, and their index in it."""
     box = Box(vec(places.min(axis=0)), vec(places.max(axis=0) + 1))
     return box, tuple((places - box.start).T)
 
 
 def _pixel_features(context: tuple[Source, FeatureSpec], item: tuple[Any, np.ndarray]) -> np.ndarray:
-    (source, spec), (box, index) = context, _around(item[1])
+    (source, spec), (box, index) = context, _bounding_box(item[1])
     assert spec.statistics and spec.pixels
     image, backend = source.open(), get_backend("cpu")
     window = box.grow(spec.statistics.halo) & Box.of(image.info.shape)
@@ -155,7 +159,7 @@ def _pixel_features(context: tuple[Source, FeatureSpec], item: tuple[Any, np.nda
 
 
 def _find_regions(regions: Segmentation, item: tuple[Any, np.ndarray]) -> np.ndarray:
-    box, index = _around(item[1])
+    box, index = _bounding_box(item[1])
     return regions.read(box)[index]
 
 

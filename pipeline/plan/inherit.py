@@ -1,4 +1,4 @@
-"""What a run takes over from a model or from earlier regions, and the faults that show before any chunk runs."""
+"""The settings that a run inherits from a model or from earlier regions, and the checks made before any chunk runs."""
 
 import logging
 
@@ -45,7 +45,7 @@ def resolve_settings(config: Config, image: Image) -> tuple[Scaling, MeanShiftCo
 
 
 def check_annotations(config: Config, image: Image) -> None:
-    """Read as far as a second class."""
+    """Refuse annotations that cannot be trained on. It reads only until it has found two classes."""
     if not config.svm or config.svm.model:
         return
     from pipeline.learning.annotations import Annotations, check_classes
@@ -60,7 +60,7 @@ def check_annotations(config: Config, image: Image) -> None:
 
 
 def check_agreement(scalings: dict[str, Scaling], settings: dict[str, MeanShiftConfig]) -> None:
-    """Both are by the name of where they come from."""
+    """Refuse settings that differ between their origins. Both dicts are keyed by the origin's name."""
     keys: dict[str, dict[str, object]] = {
         "features.space": {name: scaling.space for name, scaling in scalings.items()},
         "features.range": {name: [list(pair) for pair in scaling.ranges or ()] for name, scaling in scalings.items()},

@@ -15,6 +15,7 @@ _LARGEST_LUV = 180  # no 8-bit colour has a larger L*, u* or v*
 
 
 def make_region_spec(image: ImageInfo, scaling: Scaling, config: MeanShiftConfig) -> RegionSpec:
+    """Round the mean-shift settings for an image, and check them against the limits."""
     radius, axes = config.spatial_radius, "yx" if config.per_plane else image.axes
     if isinstance(radius, tuple):
         radius = radius[-len(axes) :] if len(radius) == image.ndim else radius

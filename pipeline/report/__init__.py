@@ -1,4 +1,4 @@
-"""report.html: one page with no script and no other file, to judge a result by."""
+"""report.html: one self-contained page, with no script, that shows a result."""
 
 import base64
 import io
@@ -25,7 +25,7 @@ from pipeline.sources.image import Image
 Legends = dict[str, dict[int, Category]]
 _SIDE = 384  # of a crop
 
-# A run imports this package while it waits for its tasks, so all that can be done at import is.
+# A run imports this package while it waits for its tasks, so the set-up is done at import.
 PIL.Image.preinit()
 _JINJA = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
 _JINJA.filters["grouped"] = "{:,.0f}".format

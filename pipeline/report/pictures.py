@@ -29,7 +29,7 @@ class Display:
 
     @classmethod
     def fit(cls, image: ImageInfo, samples: Sequence[np.ndarray]) -> "Display":
-        """`samples` are unmasked pixels, as (pixel, channel)."""
+        """Choose each channel's contrast from `samples` of unmasked pixels, each as (pixel, channel)."""
         pixels = np.concatenate([sample[:: len(sample) // 2**15 + 1] for sample in samples])
         pixels = pixels[np.isfinite(pixels).all(axis=1)].astype(float)
         if (image.rgb and image.dtype == "uint8") or not len(pixels):
@@ -39,7 +39,7 @@ class Display:
         return cls(low, np.where(high > low, high, np.abs(low) * 2 + 1))
 
     def picture(self, values: np.ndarray) -> PIL.Image.Image:
-        """`values` are (y, x, channel)."""
+        """An RGB picture of (y, x, channel) values."""
         if values.dtype != np.uint8 or self.low.any() or (self.high != 255).any():
             with np.errstate(over="ignore", invalid="ignore"):  # masked pixels may hold anything
                 values = np.nan_to_num((values - self.low) * (255 / (self.high - self.low))).clip(0, 255)
@@ -56,25 +56,25 @@ def borders(labels: np.ndarray) -> np.ndarray:
 
 
 def outlines(labels: np.ndarray, zoom: int) -> PIL.Image.Image:
-    """Lines one pixel wide, in a picture that is `zoom` times as large as the labels."""
+    """An overlay of the borders between labels, one pixel wide and `zoom` times as large as the labels."""
     return _overlay(borders(labels.repeat(zoom, axis=0).repeat(zoom, axis=1)), [_OUTLINE])
 
 
 def mask(labels: np.ndarray) -> PIL.Image.Image:
-    """Hatching, which no image can be taken for."""
+    """An overlay that hatches the masked pixels, so that they cannot be mistaken for image content."""
     diagonals = np.add.outer(*map(np.arange, labels.shape))
     return _overlay((labels == 0) * (1 + (diagonals % 8 < 2)), _HATCH)
 
 
 def categories(labels: np.ndarray, legend: Mapping[int, Category]) -> PIL.Image.Image:
-    """Past 255 categories, colours repeat."""
+    """An overlay of clusters or classes in their colours. Past 255 of them, colours repeat."""
     values = sorted(legend)
     numbers = np.where(labels == 0, 0, np.searchsorted(values, labels) % 255 + 1)
     return _overlay(numbers, [(*legend[value].colour, 190) for value in values[:255]])
 
 
 def _overlay(numbers: np.ndarray, colours: Sequence[tuple[int, ...]]) -> PIL.Image.Image:
-    """Clear where `numbers` is 0, and else its colour, counted from 1."""
+    """A picture that is transparent where `numbers` is 0, and elsewhere has that colour, counted from 1."""
     picture = PIL.Image.fromarray(numbers.astype(np.uint8))
     picture.putpalette([part for colour in [(0, 0, 0, 0), *colours] for part in colour], "RGBA")
     return picture

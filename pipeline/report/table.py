@@ -14,7 +14,7 @@ MOST_PARTS = 128
 
 
 def size_histogram(rows: Rows, each: Callable[..., Any]) -> np.ndarray:
-    """Item i counts the regions of 2**i to 2**(i + 1) - 1 pixels, in evenly spaced parts if there are many."""
+    """A histogram whose item i counts the regions of 2**i to 2**(i + 1) - 1 pixels. It samples a very long table."""
     return np.sum(list(each(_count_sizes, rows.parts[:: ceil_div(len(rows.parts), MOST_PARTS)])), axis=0)
 
 

@@ -22,13 +22,15 @@ _CROPS = 3
 
 @dataclass
 class View:
+    """A box that the report shows, with its labels and pixel values."""
+
     box: Box  # one plane, in pixels of the result
     labels: dict[str, np.ndarray]  # by layer, as (y, x)
     values: np.ndarray | None  # (y, x, channel), on the grid of the labels
 
     @property
     def any_labels(self) -> np.ndarray:
-        """The finest division that there is. Every layer is 0 where masked."""
+        """The labels of the first layer, which has the most detail. Every layer is 0 where masked."""
         return next(iter(self.labels.values()))
 
 
@@ -94,5 +96,6 @@ def crop_boxes(whole: View, side: int) -> list[Box]:
 
 
 def crop(layers: dict[str, Path], image: Image, box: Box) -> View:
+    """The view of a box at full resolution."""
     labels = {name: LayerReader(path).read(box)[0] for name, path in layers.items()}
     return View(box, labels, shown_values(image, box.shift(image.crop.start))[0])

@@ -14,6 +14,8 @@ _GOLDEN = (5**0.5 - 1) / 2
 
 @dataclass(frozen=True)
 class Category:
+    """A cluster or a class."""
+
     name: str
     colour: tuple[int, ...]  # red, green and blue, to 255
     area: int  # pixels

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def write_metadata(layer: "LayerWriter") -> None:
-    """The group's file comes last: until then no viewer takes the folder for an image."""
+    """Write a layer's JSON files. The group's comes last, so no viewer opens an incomplete image."""
     for number, level in enumerate(layer.levels):
         name = ".zarray" if layer.version == "0.4" else "zarr.json"
         write_json(layer.path / str(number) / name, _array_metadata(layer, level))

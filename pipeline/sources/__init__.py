@@ -1,4 +1,4 @@
-"""Sources: files and arrays, read by window and never whole."""
+"""Input images: files and arrays that are read one window at a time."""
 
 import dataclasses
 import logging
@@ -29,7 +29,10 @@ _OPENING = threading.Lock()
 
 
 def open_image(config: InputConfig, decoded: Path | None = None) -> Image:
-    """The input with no `mask`. What has no windows is decoded into the folder `decoded`, or a temporary one."""
+    """Open an input, without its `mask`.
+
+    A format that cannot be read by window is decoded into the folder `decoded`, or into a temporary one.
+    """
     image = Image(_raster(config, decoded), config)
     if image.guessed_z:
         name, depth = image.raster.name, image.whole.shape[0]
@@ -45,7 +48,7 @@ class Source(Hashable, Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class FileSource:
-    """An image and its mask as they travel to workers: by name. Each process opens them once."""
+    """The name of an image and its mask, small enough to send to workers. Each process opens the files once."""
 
     config: str  # the input section, as JSON
     fingerprint: str  # changes when a file of the input or the mask does
@@ -54,6 +57,7 @@ class FileSource:
 
     @classmethod
     def of(cls, config: Config) -> "FileSource":
+        """The source of a config that names one image. With `mask: tissue` this surveys the slide."""
         with open_image(config.input) as image:
             files, mask = image.raster.files, find_glass(image) if config.mask == TISSUE else config.mask
         if isinstance(mask, str) and is_shapes(mask):
@@ -64,10 +68,11 @@ class FileSource:
         return cls(config.input.model_dump_json(), fingerprint(*files, skip=config.output.path), mask)
 
     def sharing(self, scratch: Path) -> "FileSource":
-        """This source with a folder that all workers see, so that what has no windows is decoded once for them all."""
+        """This source, with a scratch folder in which all workers share the pixels of a format that has no windows."""
         return dataclasses.replace(self, decoded=scratch / "decoded")
 
     def open(self) -> Image:
+        """The masked image. It is cached, so the caller does not close it."""
         with _OPENING:
             return _open_cached(self)
 

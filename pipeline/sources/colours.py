@@ -8,7 +8,7 @@ from pipeline.sources.raster import Allocator, Raster, ReadWindow
 
 
 def with_palette(raster: Raster) -> Raster:
-    """A raster of indices as one of grey, RGB or RGBA values."""
+    """Apply a raster's palette, if it has one, so that it gives grey, RGB or RGBA values in place of indices."""
     if raster.palette is None:
         return raster
     palette, samples, flat = raster.palette, raster.palette.shape[1], raster.axes.removesuffix("s")
@@ -38,7 +38,7 @@ def with_palette(raster: Raster) -> Raster:
 
 
 def from_ycbcr(read: ReadWindow, axis: int) -> ReadWindow:
-    """A reader of RGB from one of 8-bit YCbCr (ITU-R BT.601, full range) along an axis."""
+    """Wrap a reader of 8-bit YCbCr (ITU-R BT.601, full range) so that it gives RGB. `axis` holds the samples."""
 
     def read_rgb(selection: tuple[slice, ...], allocate: Allocator) -> tuple[np.ndarray, np.ndarray | None]:
         values, present = read((*selection[:axis], slice(0, 3), *selection[axis + 1 :]), np.empty)

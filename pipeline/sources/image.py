@@ -17,7 +17,7 @@ from pipeline.sources.raster import MICROMETRES, Allocator, Raster, check_size
 
 @dataclass(frozen=True)
 class ImageInfo:
-    """An image as plain data. The tuples of floats run along `axes`."""
+    """An image's shape, type and position, as plain data. The tuples of floats have a value for each of `axes`."""
 
     axes: str  # yx or zyx
     shape: Vec  # of the crop
@@ -47,6 +47,8 @@ class ImageInfo:
 
 
 class Image:
+    """The part of a raster that the `input` keys select, read as (z, y, x, channel) with its masked pixels."""
+
     def __init__(self, raster: Raster, selection: Selection) -> None:
         self.raster = raster
         self._axes = _name_axes(raster, selection.axes)
@@ -107,14 +109,15 @@ class Image:
         return self
 
     def read(self, box: Box, allocate: Allocator = np.empty) -> Pixels:
-        """A box of the crop."""
+        """Read a box, given in the coordinates of the crop."""
         return self.read_uncropped(box.shift(self.crop.start), allocate)
 
     def read_uncropped(self, box: Box, allocate: Allocator = np.empty) -> Pixels:
+        """Read a box, given in the coordinates of the uncropped image."""
         return self.read_channels(box, self.channels, allocate)
 
     def read_channels(self, box: Box, channels: list[int], allocate: Allocator = np.empty) -> Pixels:
-        """Any of the file's channels in a box of the uncropped image, masked only as the file itself masks them."""
+        """Read any of the file's channels in a box of the uncropped image. The `mask` key is not applied."""
         slices = dict(zip("zyx", box.slices, strict=True), t=slice(self.info.time, self.info.time + 1))
         wanted = channels if self.alpha is None else [*channels, self.alpha]
         first = 0
@@ -142,7 +145,7 @@ class Image:
         return with_validity(np.ascontiguousarray(values, self.dtype), conditions)
 
     def channel_index(self, key: str, channel: int | str) -> int:
-        """The place among the file's channels of one that a config key gives by index or name."""
+        """The index in the file of a channel that the config key `key` gives by index or name."""
         names, text = self._names, str(channel)
         is_index = text.isdecimal() and int(text) < self.stored_channels
         if text in names and (isinstance(channel, str) or not is_index):  # YAML reads the name 488 as a number
@@ -154,7 +157,7 @@ class Image:
 
 
 def with_validity(values: np.ndarray, conditions: list[np.ndarray]) -> Pixels:
-    """Pixels that count where all conditions hold."""
+    """Pixels that are masked wherever one of the boolean `conditions` is false."""
     valid = reduce(np.logical_and, conditions) if conditions else None
     return Pixels(values, None if valid is None or valid.all() else np.ascontiguousarray(valid))
 
@@ -168,7 +171,7 @@ def _name_axes(raster: Raster, given: str | None) -> str:
     unknown = [a for a, (axis, length) in enumerate(lengths) if axis == "q" and length > 1]
     if not {"y", "x"} <= set(raster.axes):
         raise UserError(
-            f"{raster.name} has the shape {raster.shape}, with no axes y and x: it is no image, or needs input.axes"
+            f"{raster.name} has the shape {raster.shape}, with no axes y and x: it is not an image, or needs input.axes"
         )
     if not unknown:
         return raster.axes
@@ -225,7 +228,7 @@ def _placement(
 
 
 def per_axis(key: str, value: float | tuple[float, ...], axes: str) -> tuple[float, ...]:
-    """A config value that is one number, or one for each spatial axis."""
+    """A value for each spatial axis, from a config value that is one number or a list."""
     if not isinstance(value, tuple):
         return (value,) * len(axes)
     if len(value) != len(axes):

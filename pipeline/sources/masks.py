@@ -1,4 +1,4 @@
-"""The `mask` key: an image in which only some pixels count. A mask is decided on the uncropped image."""
+"""The `mask` key. A mask is decided on the uncropped image, so it does not depend on `input.roi` or on chunks."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -20,6 +20,8 @@ Mask = Threshold | Glass | str
 
 
 class MaskedImage(Image):
+    """An image whose pixels are also masked by a threshold, by tissue detection, by shapes or by a mask image."""
+
     def __init__(self, raster: Raster, selection: Selection, mask: Mask, decoded: Path | None = None) -> None:
         super().__init__(raster, selection)
         self._keep: Keep
@@ -37,7 +39,7 @@ class MaskedImage(Image):
             self._keep = lambda box, _: overlay.cover(box)
 
     def read_uncropped(self, box: Box, allocate: Allocator = np.empty) -> Pixels:
-        """Decodes nothing where the mask alone rules out the box, and nothing twice where it looks at our channels."""
+        """Read a box and apply the mask. No pixel is decoded twice, and none if the mask excludes the entire box."""
         seen: list[tuple[Box, Pixels]] = []
 
         def look(window: Box, channels: list[int]) -> Pixels:

@@ -19,7 +19,10 @@ _SIDE = 4096  # of the overlay's pixels that are read at once
 
 
 class Overlay:
-    """Its values are those stored: a palette is only for display. Nodata and transparent pixels are 0."""
+    """A label or mask image, sampled at the pixels of another image.
+
+    It gives the stored values, and ignores a palette. Nodata and transparent pixels are 0.
+    """
 
     def __init__(self, path: str, image: Image, decoded: Path | None = None) -> None:
         self.source = Image(decoded_once(open_raster(path), decoded), Selection())
@@ -61,18 +64,18 @@ class Overlay:
 
 def _check_fit(overlay: Image, image: Image) -> None:
     name, (depth, height, width), (planes, rows, columns) = overlay.raster.name, overlay.whole.shape, image.whole.shape
-    # Each side of the smaller one may have been rounded by a pixel, and a thumbnail may be a little off besides.
+    # Each side of the smaller one may have been rounded by a pixel, and a thumbnail may be slightly stretched too.
     rounding = max(height + width, rows + columns)
     if abs(height * columns - width * rows) > rounding + 0.02 * height * columns or (depth > 1 and planes == 1):
         theirs, ours = (each.whole.shape[-each.info.ndim :] for each in (overlay, image))
-        raise UserError(f"{name} has the shape {theirs}, which is no scale of the whole image's {ours}")
+        raise UserError(f"{name} has the shape {theirs}, whose proportions differ from the image's {ours}")
     if overlay.whole.shape == image.crop.shape != image.whole.shape:
         log.warning("%s has the shape of input.roi, but is laid over the whole image", name)
     if overlay.raster.transform and image.raster.transform:
         corners, wanted = _corners(overlay), _corners(image)
         pixel = np.ptp(wanted, axis=1).max() / min(max(height, width), max(rows, columns))
         if np.abs(corners - wanted).max() > pixel:
-            raise UserError(f"{name} covers other ground than the image: give it the same CRS and extent with gdalwarp")
+            raise UserError(f"{name} covers another area than the image: give it the same CRS and extent with gdalwarp")
 
 
 def _corners(image: Image) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""What a reader of one format gives: an array with any axes, and what its file says of it."""
+"""`Raster`, which every reader returns, and helpers for writing a reader."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -34,7 +34,10 @@ def micrometres(unit: str | None) -> float | None:
 
 
 def scanned_sizes(resolution: Sequence[float], unit: float) -> dict[str, float]:
-    """Pixel sizes from the (x, y) pixels in `unit` micrometres. Under 1,500 to the inch is a screen or a printer."""
+    """Pixel sizes in micrometres, from a resolution: the (x, y) pixels in a length of `unit` micrometres.
+
+    A resolution under 1,500 dots an inch describes a screen or a printer, and gives no size.
+    """
     if not unit or not all(count * 25_400 > 1500 * unit for count in resolution):
         return {}
     return {axis: unit / float(count) for axis, count in zip("xy", resolution, strict=True)}
@@ -42,6 +45,8 @@ def scanned_sizes(resolution: Sequence[float], unit: float) -> dict[str, float]:
 
 @dataclass(frozen=True)
 class Raster:
+    """One level of one series of a file: an array with any axes that is read by window, and its metadata."""
+
     name: str  # for messages
     axes: str  # t, z, y, x; c and s for channels and their samples; q where the file does not say
     shape: tuple[int, ...]
@@ -68,7 +73,7 @@ class Raster:
 
 
 def check_size(name: str, shape: Sequence[int]) -> None:
-    """`shape` runs along the spatial axes."""
+    """Refuse an image that is past the size limits. `shape` has the spatial axes only."""
     if math.prod(shape) > MAX_PIXELS or max(shape) > MAX_AXIS:
         raise UserError(
             f"{name} has the shape {tuple(shape[shape[0] == 1 :])}, past the limit of "
@@ -83,7 +88,7 @@ def coarsened(transform: Sequence[float], downsample: dict[str, float]) -> tuple
 
 
 def overlaps(start: int, stop: int, length: int) -> list[tuple[int, slice, slice]]:
-    """For each piece that a span meets along one axis: its number, and the overlap within it and within the span."""
+    """The tiles of side `length` that a span meets: each one's number, and the overlap within it and in the span."""
     found = []
     for piece in range(start // length, (stop - 1) // length + 1):
         low, high = max(start, piece * length), min(stop, (piece + 1) * length)
@@ -92,13 +97,13 @@ def overlaps(start: int, stop: int, length: int) -> list[tuple[int, slice, slice
 
 
 def guess_axes(shape: tuple[int, ...]) -> str:
-    """For an array that names no axes: a last axis of 1, 3 or 4 is channels, and others before y are unknown."""
+    """The axes of an array that names none: a last axis of 1, 3 or 4 is channels, and others before y are unknown."""
     last = "yxc" if len(shape) > 2 and shape[-1] in (1, 3, 4) else "yx"
     return last.rjust(len(shape), "q")[-len(shape) :]
 
 
 def array_raster(name: str, array: Any, axes: str, fetch: Callable[[Any], Any] = np.asarray, **facts: Any) -> Raster:
-    """Any array that can be sliced. `fetch` brings a slice of it to the host."""
+    """A raster over any array that can be sliced. `fetch` turns a slice of it into a NumPy array."""
 
     def read(selection: tuple[slice, ...], allocate: Allocator) -> tuple[np.ndarray, None]:
         return fetch(array[selection]), None

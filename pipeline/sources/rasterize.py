@@ -1,4 +1,4 @@
-"""The pixels of a geometry. Each is decided in the image's coordinates, so no answer depends on the box asked for."""
+"""Rasterize geometries. Each pixel is decided in the image's coordinates, so no result depends on the box asked for."""
 
 import numpy as np
 import shapely
@@ -18,7 +18,7 @@ def fill(polygon: shapely.Polygon, box: Box) -> np.ndarray:
     rows = np.arange(len(edge)) - (np.cumsum(counts) - counts - first)[edge]
     (x, y), (dx, dy) = a[edge].T, (b - a)[edge].T
     columns = np.clip(np.ceil(x + (rows + 0.5 - y) * dx / dy - 0.5), left, right).astype(np.int64)
-    # Each row has an even number of crossings, so in raster order the runs between them are out and in by turns.
+    # Each row has an even number of crossings, so in raster order the runs between them alternate: out, in, out.
     crossings = np.sort((rows - top) * (right - left) + columns - left)
     runs = np.diff(crossings, prepend=0, append=(bottom - top) * (right - left))
     return np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(box.shape[1:])

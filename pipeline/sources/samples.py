@@ -51,6 +51,7 @@ _SAMPLES: dict[str, Callable[[Path], None]] = {"slide": _write_slide, "stack": _
 
 
 def sample_path(name: str) -> Path:
+    """The file of a built-in sample. It is written on first use."""
     if name not in _SAMPLES:
         raise UserError(
             f"there is no sample:{name}; the samples are {', '.join(f'sample:{known}' for known in _SAMPLES)}"

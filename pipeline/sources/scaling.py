@@ -22,16 +22,18 @@ class Scaling:
     ranges: tuple[Range, ...] | None
 
     def feature_map(self, image: ImageInfo, steps_per_unit: float) -> FeatureMap:
+        """The conversion from pixel values to integer features, with this many steps in a feature unit."""
         limit = min(MAX_FEATURE, (2**63 - 1) // math.prod(image.shape))
         return FeatureMap(self.space, image.channels, steps_per_unit, limit, self.ranges)
 
     def fixed_point(self, image: Image) -> FixedPoint:
-        """Raw values that are no small integers have no scale but the one that a survey finds."""
+        """The integer features for k-means and the SVM. For `raw` values over 16 bits, a survey sets their step."""
         surveyed = self.space == "raw" and image.dtype.itemsize > 2
         return FixedPoint.of(self.space, image.info.channels, survey_ranges(image) if surveyed else self.ranges)
 
 
 def choose_scaling(image: Image, config: FeaturesConfig) -> Scaling:
+    """The scaling that the `features` section gives an image. An automatic range needs a survey."""
     info = image.info
     colour = info.channels == 3 and info.dtype == "uint8"
     space = config.space

@@ -1,4 +1,4 @@
-"""Read the features of GeoJSON, from QuPath or a GIS, and of GeoPackage and its kin, in the file's own coordinates."""
+"""Read shapes from GeoJSON, GeoPackage, FlatGeobuf or shapefile, in the file's own coordinates."""
 
 import gzip
 import json
@@ -20,6 +20,8 @@ WGS84 = "EPSG:4326"
 
 @dataclass(frozen=True)
 class VectorFeatures:
+    """The shapes of a file. Each list has an item for each shape."""
+
     geometries: list[Any]
     properties: list[dict[str, Any]]
     planes: list[tuple[int, int] | None]  # z and t
@@ -28,6 +30,7 @@ class VectorFeatures:
 
 
 def read_features(path: str) -> VectorFeatures:
+    """Read a file of shapes. Its extension decides the format."""
     file = locate(path)
     return _read_gis(file) if file.suffix.lower() in GIS_SUFFIXES else _read_geojson(file)
 

@@ -16,11 +16,13 @@ from pipeline.sources.image import ImageInfo
 from pipeline.sources.rasterize import fill, trace
 from pipeline.sources.shape_files import WGS84, VectorFeatures, read_features
 
-_FAR = 2.0**50  # pixels; beyond this a coordinate is no number that a viewer wrote
+_FAR = 2.0**50  # pixels; a larger coordinate is taken as an error
 
 
 @dataclass(frozen=True, eq=False)
 class Shapes:
+    """Shapes in the pixel coordinates of an image's crop, each with its class and plane."""
+
     geometries: np.ndarray  # of shapely geometries, in the (x, y) of the corners of the image's pixels
     classes: list[str | int | None]
     planes: list[int | None]  # z in the image, or None for a shape on every plane
@@ -30,7 +32,7 @@ class Shapes:
         return len(self.geometries)
 
     def select(self, keep: Sequence[bool] | np.ndarray) -> "Shapes":
-        """The shapes for which `keep` is true, numbered anew."""
+        """The shapes for which `keep` is true, renumbered."""
         chosen = np.flatnonzero(keep)
         classes, planes = [self.classes[i] for i in chosen], [self.planes[i] for i in chosen]
         return Shapes(self.geometries[chosen], classes, planes, self.shape)

@@ -1,4 +1,4 @@
-"""The automatic range of each channel, from a survey of the pixels that count."""
+"""The automatic range of each channel, from a survey: a fixed sample of the unmasked pixels."""
 
 import logging
 from functools import partial
@@ -12,40 +12,41 @@ from pipeline.sources.windows import read_each, survey_windows
 
 log = logging.getLogger(__name__)
 
-_ENOUGH = 2**14  # unmasked pixels; with fewer, the survey looks closer
+_ENOUGH = 2**14  # unmasked pixels; with fewer, the survey reads more windows
 _CLOSER = (1, 8, 64, 512)  # times the first budget
 
 
 def survey_ranges(image: Image) -> tuple[Range, ...]:
+    """The values that become 0 and 100 in each channel."""
     channels = image.info.channels
-    values, differences, is_whole = _survey(image, min(2**22, 2**26 // channels))
+    values, differences, saw_all = _survey(image, min(2**22, 2**26 // channels))
     if not len(values):
-        if not is_whole:
-            log.warning("the survey met no unmasked pixel, so each channel's range is 0 to 100: set features.range")
+        if not saw_all:
+            log.warning("the survey found no unmasked pixel, so each channel's range is 0 to 100: set features.range")
         return ((0.0, 100.0),) * channels
     samples = [np.ascontiguousarray(sample) for sample in values.T]
     constant = [c for c, sample in enumerate(samples) if sample.min() == sample.max()]
     for c in constant:
-        seen = "" if is_whole else " wherever the survey looked"
+        seen = "" if saw_all else " wherever the survey looked"
         log.warning("channel %d is constant%s, and adds nothing", image.channels[c], seen)
     varying = max(channels - len(constant), 1)
     return tuple(automatic_range(sample, differences[:, c], varying) for c, sample in enumerate(samples))
 
 
 def _survey(image: Image, budget: int) -> tuple[np.ndarray, np.ndarray, bool]:
-    """Unmasked pixels, the absolute differences of x-neighbours among them, and whether they are all there are."""
+    """Unmasked pixels, the absolute differences of x-neighbours among them, and whether the entire image was read."""
     shape = image.whole.shape
     for factor in _CLOSER:
-        is_whole = image.whole.size <= factor * budget
-        if is_whole and factor > 1:
+        saw_all = image.whole.size <= factor * budget
+        if saw_all and factor > 1:
             grid = Grid(shape, (1, 1024, 1024) if shape[0] == 1 else (16, 256, 256))
             windows = [grid.box(index) for index in range(len(grid))]
         else:
             windows = survey_windows(shape, factor * budget)
         values, differences = map(np.concatenate, zip(*read_each(partial(_sample, image), windows), strict=True))
-        if is_whole or len(values) >= _ENOUGH:
+        if saw_all or len(values) >= _ENOUGH:
             break
-    return values, differences, is_whole
+    return values, differences, saw_all
 
 
 def _sample(image: Image, box: Box) -> tuple[np.ndarray, np.ndarray]:

@@ -28,12 +28,12 @@ _BRIGHT, _GREY, _FLAT, _STAIN = 170, 30, 5, 6
 
 @dataclass(frozen=True)
 class Glass:
-    """What the survey found: a cell is stained if its sum in any colour is under that colour's floor."""
+    """The colour of a slide's glass. A cell is stained if its sum in any colour is under that colour's floor."""
 
     floors: tuple[int, ...]
 
     def tissue(self, image: Image, box: Box, look: Callable[[Box, list[int]], Pixels]) -> np.ndarray:
-        """The stained cells, and the small gaps among them."""
+        """The pixels of a box that are tissue: the stained cells, and the small gaps among them."""
         cells = Box(
             vec((box.start[0], *(at // CELL for at in box.start[1:]))),
             vec((box.stop[0], *(ceil_div(at, CELL) for at in box.stop[1:]))),
@@ -52,7 +52,10 @@ class Glass:
 
 
 def find_glass(image: Image) -> Glass | None:
-    """Survey a slide for flat, bright and grey patches. Their darker tenth allows for shading and for white padding."""
+    """Find the glass of a slide, as the flat, bright and grey patches of a survey. None if there are too few.
+
+    It takes their 10th percentile, which allows for shading and for white padding.
+    """
     colours = _colours(image)
     is_colour = len(colours) == 3 and image.dtype in (np.uint8, np.uint16)
     if not is_colour and not (len(colours) == 1 and image.dtype == np.uint8):
@@ -71,7 +74,8 @@ def find_glass(image: Image) -> Glass | None:
     glass = darkest[is_flat & is_grey & (darkest.min(axis=1) > _BRIGHT * step)]
     if len(glass) <= 0.01 * len(darkest):
         log.warning(
-            "mask: tissue found no glass in %s and keeps all of it; a dark ground needs a threshold", image.raster.name
+            "mask: tissue found no glass in %s and keeps all of it; a dark background needs a threshold",
+            image.raster.name,
         )
         return None
     return Glass(tuple(int(level - _STAIN * step) for level in np.percentile(glass, 10, axis=0, method="lower")))
@@ -97,7 +101,7 @@ def _cell_sums(pixels: Pixels, fill: int) -> np.ndarray:
 
 
 def _spread(cells: np.ndarray) -> np.ndarray:
-    """Whether any cell within reach is set. The result lacks the outermost cells, for which that is not known."""
+    """Dilate the cells by `_REACH`. The result is smaller by that margin, where the answer is not known."""
     for _ in range(_REACH):
         rows = cells[:, :-2] | cells[:, 1:-1] | cells[:, 2:]
         cells = rows[..., :-2] | rows[..., 1:-1] | rows[..., 2:]

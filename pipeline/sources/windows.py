@@ -1,4 +1,4 @@
-"""Sample an image in windows that its shape alone places, so that what they show depends on no crop or chunk."""
+"""The windows that a survey reads. They depend only on the image's shape, and so on no crop or chunk."""
 
 import itertools
 import math
@@ -30,5 +30,6 @@ def survey_windows(shape: Vec, budget: int) -> list[Box]:
 
 
 def read_each(read: Callable[[Box], Found], windows: Iterable[Box]) -> list[Found]:
+    """Call `read` for each window on several threads, and return the results in order."""
     with ThreadPoolExecutor(8) as pool:
         return list(pool.map(read, windows))

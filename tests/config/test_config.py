@@ -58,6 +58,9 @@ def test_a_dashboard_with_no_host_is_on_loopback(tmp_path, address):
         ("cluster.memory=16", "cluster.memory: .* unit"),
         ("cluster.kind=external", "cluster.address"),
         ("oops", "KEY=VALUE"),
+        ("output.path=memory://out", "output.path: cannot write to memory://out: .* not a URL"),
+        ("compute.scratch=s3://bucket/tmp", "compute.scratch: .* not a URL"),
+        ("cluster.performance_report=file:///a.html", "cluster.performance_report: .* not a URL"),
     ],
 )
 def test_a_bad_value_names_its_key(tmp_path, setting, message):

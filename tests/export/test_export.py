@@ -2,6 +2,8 @@ import csv
 import dataclasses
 import gzip
 import json
+import os
+import resource
 import sys
 
 import numpy as np
@@ -310,6 +312,23 @@ def test_a_cut_off_file_of_the_result_is_named(tmp_path, capsys, file, name):
     folder = result_of(tmp_path, regions=blocks((20, 20), 4))
     (folder / file).write_bytes((folder / file).read_bytes()[:-30])
     assert file.partition("/")[0] in refusal(capsys, folder, name)
+
+
+@pytest.mark.parametrize(("name", "shares"), [("a.gpkg", (0.001, 0.1, 0.6, 0.97)), ("a.tif", (0.8, 0.9, 0.995))])
+def test_no_room_for_a_file_that_gdal_writes(tmp_path, capsys, name, shares):
+    pytest.importorskip("pyogrio"), pytest.importorskip("rasterio")
+    folder = result_of(tmp_path, regions=blocks((100, 100), 4), facts=MAP)
+    earlier, limits = export(folder, name).read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    for share in shares:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (int(share * len(earlier)), limits[1]))
+        try:
+            status = main(["export", str(folder), "--to", str(tmp_path / name)])
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert status in (1, 2) and (tmp_path / name).read_bytes() == earlier
+        said = capsys.readouterr().err.splitlines()[-1]
+        assert "File too large" in said or (f"cannot write {name}" in said and "disk" in said)
+    assert "not valid UTF-8" in refusal(capsys, folder, os.fsdecode(b"\xfc") + name)
 
 
 def test_finished_regions_do_not_count_as_corners_held(tmp_path, monkeypatch):

@@ -1,6 +1,8 @@
 """Input that is missing, damaged, of another kind, past a limit, or oddly spelled."""
 
 import json
+import os
+import re
 import shlex
 import struct
 import zlib
@@ -121,6 +123,28 @@ def test_what_is_no_image(tmp_path, refusal):
     tifffile.imwrite(tmp_path / "a.tif", RGB)
     for name in ("missing.png", "missing.geojson", "text.tif"):
         assert name in refusal(tmp_path / "a.tif", mask=str(tmp_path / name))
+
+
+def test_a_path_that_is_not_utf_8_is_named(tmp_path, monkeypatch, capsys):
+    folder = tmp_path / os.fsdecode(b"M\xfcller")
+    folder.mkdir()
+    tifffile.imwrite(folder / "a.tif", RGB)
+    for place in (folder, tmp_path):
+        (place / "c.yaml").write_text(json.dumps(config_for("a.tif", tmp_path / "out")))
+    run = ["run", str(tmp_path / "c.yaml")]
+    monkeypatch.chdir(tmp_path)
+    for arguments in (
+        ["info", str(folder / "a.tif")],
+        ["run", str(folder / "c.yaml")],
+        [*run, "--input", str(folder / "a.tif")],
+        [*run, "--input", "*/a.tif"],
+        [*run, "--output", str(folder / "out")],
+    ):
+        assert main(arguments) == 2
+        assert re.search(r"M\\xfcller/\S+ is not valid UTF-8", capsys.readouterr().err)
+    assert main(["convert", "sample:slide", "memory://a.ome.zarr"]) == 2
+    assert "not a URL" in capsys.readouterr().err
+    assert {path.name for path in tmp_path.iterdir()} == {folder.name, "c.yaml"}
 
 
 def test_a_damaged_zarr_chunk(tmp_path, refusal):

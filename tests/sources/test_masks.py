@@ -227,7 +227,7 @@ def test_a_mask_on_other_ground_is_refused(tmp_path):
         tags = [(33550, "d", 3, (1, 1, 0)), (33922, "d", 6, (0, 0, 0, east, 0, 0))]
         tifffile.imwrite(tmp_path / name, KEEP.astype(np.uint8), extratags=tags)
     assert np.array_equal(read(image_of(tmp_path / "a.tif", str(tmp_path / "same.tif")))[1][0], KEEP)
-    with pytest.raises(UserError, match="other ground"):
+    with pytest.raises(UserError, match="another area"):
         image_of(tmp_path / "a.tif", str(tmp_path / "other.tif"))
 
 

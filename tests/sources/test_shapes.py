@@ -211,5 +211,5 @@ def test_an_overlay_gives_stored_values_and_refuses_what_does_not_fit(tmp_path):
     with pytest.raises(UserError, match="in colour"):
         Overlay(str(tmp_path / "colour.png"), image).read(box)
     Picture.fromarray(labels.T).save(tmp_path / "turned.png")
-    with pytest.raises(UserError, match="no scale of"):
+    with pytest.raises(UserError, match="proportions differ"):
         Overlay(str(tmp_path / "turned.png"), image)

@@ -225,7 +225,7 @@ def test_a_damaged_model_is_refused(tmp_path, trained):
     np.savez(tmp_path / "pickled.npz", **arrays | {"classes": np.array([{}], object)})
     np.savez(tmp_path / "other.npz", weights=np.ones(3))
     for name in ("cut", "short", "pickled", "other"):
-        with pytest.raises(pipeline.UserError, match=f"{name}.npz is no seamfree model"):
+        with pytest.raises(pipeline.UserError, match=f"{name}.npz is not a seamfree model"):
             classify(trained, svm={"model": tmp_path / f"{name}.npz"})
 
 

@@ -35,6 +35,8 @@ Sweep = tuple[str, Sequence[Any]]  # a dotted key and its values
 
 @dataclass(frozen=True)
 class Panel:
+    """The labels that one choice of settings gives the crop."""
+
     settings: list[str]  # as KEY=VALUE
     count: str  # such as "12 regions"
     labels: np.ndarray  # (z, y, x)
@@ -43,17 +45,20 @@ class Panel:
 
 @dataclass(frozen=True)
 class Preview:
+    """A crop of an image, and a panel for each choice of settings."""
+
     image: Image
     box: Box  # in the uncropped image
     panels: list[Panel]
 
     @property
     def roi(self) -> dict[str, list[int]]:
+        """The crop as a value of `input.roi`."""
         return _roi(self.image, self.box)
 
 
 def preview(config: Config, sweeps: Sequence[Sweep] = (), side: int | None = None) -> Preview:
-    """Each panel is a run with the crop as its `input.roi`. Of a batch, the first input is taken."""
+    """Run a crop for every combination of the swept values. Of a batch, the first input is taken."""
     keys = [key for key, _ in sweeps]
     _check_sweeps(sweeps)
     data = {key: value for key, value in config.resolved().items() if key not in ("svm", "regions_from")}

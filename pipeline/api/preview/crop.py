@@ -1,4 +1,4 @@
-"""Find a crop with content in it, from a bounded number of probes."""
+"""Find a crop with detail in it, by reading a bounded number of candidates."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ from pipeline.base.machine import allowed_cores
 from pipeline.sources.image import Image
 
 _MOST_PROBES = 256
-_PROBED_PIXELS = 2**24  # up to this, each probe is a whole crop
+_PROBED_PIXELS = 2**24  # up to this, candidates are read in full; above it, only their centres
 
 
 def choose_crop(image: Image, side: int | None = None) -> Box:
@@ -35,11 +35,11 @@ def choose_crop(image: Image, side: int | None = None) -> Box:
 
 
 def _content(image: Image, box: Box) -> tuple[float, int]:
-    """The contrast between neighbouring squares of 4 pixels a side, which evens out noise; then the unmasked pixels."""
+    """A box's score: the contrast between neighbouring squares of 4 x 4 pixels, then its count of unmasked pixels."""
     pixels = image.read(box)
     valid = np.ones(box.shape, bool) if pixels.valid is None else pixels.valid
     values = np.where(valid[..., None], pixels.values, np.float32(np.nan))
     for _ in range(2):
         values = values[:, :-1:2, :-1:2] + values[:, 1::2, :-1:2] + values[:, :-1:2, 1::2] + values[:, 1::2, 1::2]
-    # By its root, so that detail all over counts for more than a few sharp edges.
+    # The square root is summed, so that detail all over counts for more than a few sharp edges.
     return sum(float(np.nansum(np.abs(np.diff(values, axis=axis)) ** 0.5)) for axis in (1, 2)), int(valid.sum())

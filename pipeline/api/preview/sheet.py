@@ -1,4 +1,4 @@
-"""The contact sheet: the bare crop, then a panel for each choice of settings."""
+"""The contact sheet: the crop alone, then a panel for each choice of settings."""
 
 import PIL.Image
 import PIL.ImageDraw
@@ -12,7 +12,7 @@ _SIDE, _GAP, _LINE = 384, 12, 19
 
 
 def contact_sheet(shown: Preview, columns: int) -> PIL.Image.Image:
-    """`columns` panels make a row. Of a stack it shows the plane with the most borders in the first panel."""
+    """Draw a preview, `columns` panels to a row. Of a stack it shows the plane with the most borders in panel 1."""
     panels, (depth, height, width) = shown.panels, shown.box.shape
     z = int(pictures.borders(panels[0].labels).sum(axis=(1, 2)).argmax())
     values = pictures.shown_values(shown.image, shown.box.section(0, shown.box.start[0] + z))[0]

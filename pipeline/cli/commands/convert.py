@@ -14,13 +14,14 @@ def add_parser(commands: Any) -> None:
         description="Write an image as chunked OME-Zarr 0.5 with a pyramid. It gives the same labels as its source.",
     )
     add_image_options(parser)
-    parser.add_argument("output", type=Path, metavar="OUT.ome.zarr", help="a folder that does not exist yet")
+    parser.add_argument("output", metavar="OUT.ome.zarr", help="a folder that does not exist yet")
     parser.set_defaults(main=main)
 
 
 def main(options: argparse.Namespace) -> None:
     config = input_from(options)
     from pipeline.api.convert import convert
+    from pipeline.config.base import local_output
 
-    convert(config, options.output)
+    convert(config, Path(local_output(options.output)))
     print(options.output)

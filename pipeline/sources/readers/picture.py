@@ -1,4 +1,4 @@
-"""Open PNG and JPEG. Each is one piece, which can only be decoded whole."""
+"""Open PNG and JPEG. Neither can be read by window, so the entire picture is one tile."""
 
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from PIL.PngImagePlugin import PngImageFile
 from pipeline.base.errors import UserError
 from pipeline.sources.raster import Allocator, Raster, scanned_sizes
 
-_FAULTS = (OSError, SyntaxError, ValueError, RuntimeError)  # what Pillow and libpng raise
+_ERRORS = (OSError, SyntaxError, ValueError, RuntimeError)  # what Pillow and libpng raise
 _PNG_SAMPLES = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}  # by colour type
 
 
@@ -31,7 +31,7 @@ def open_raster(name: str, series: int, level: int) -> Raster:
             shape, palette = (picture.height, picture.width, samples), _palette(picture)
             sizes = scanned_sizes(picture.info.get("dpi", (0, 0)), 25_400)
             clear = picture.info.get("transparency") if palette is None else None
-    except _FAULTS as error:
+    except _ERRORS as error:
         raise UserError(f"{path} is damaged or cut off: {error}") from error
     dtype = np.dtype(np.uint16 if deep else np.uint8)
 
@@ -44,7 +44,7 @@ def open_raster(name: str, series: int, level: int) -> Raster:
     def read(selection: tuple[slice, ...], allocate: Allocator) -> tuple[np.ndarray, np.ndarray | None]:
         try:
             pixels = decode().reshape(shape)[selection[:2]]
-        except _FAULTS as error:
+        except _ERRORS as error:
             raise UserError(f"{path} is damaged or cut off: {error}") from error
         values = pixels[..., selection[2]]
         if clear is None:

@@ -14,14 +14,14 @@ from pipeline.base.errors import UserError
 from pipeline.sources.colours import from_ycbcr
 from pipeline.sources.raster import Allocator, Raster, ReadWindow, check_size
 from pipeline.sources.readers.geotiff import georeference
-from pipeline.sources.readers.tiff_faults import logged_faults
+from pipeline.sources.readers.tiff_damage import logged_damage
 from pipeline.sources.readers.tiff_metadata import channel_names, claimed_shapes, ome_pixels, pixel_sizes
 from pipeline.sources.readers.tiff_windows import TiffReader
 
 
 def open_raster(name: str, series: int, level: int) -> Raster:
     path = Path(name)
-    with _faults_as_errors(path):
+    with _damage_as_error(path):
         with tifffile.TiffFile(path) as tiff:
             if not tiff.pages:
                 raise UserError(f"{path} is damaged or cut off: it has no pages")
@@ -87,20 +87,20 @@ def _raster(path: Path, tiff: tifffile.TiffFile, series: int, level: int, *other
 
 
 @contextmanager
-def _faults_as_errors(path: Path) -> Iterator[None]:
-    with logged_faults() as faults:
+def _damage_as_error(path: Path) -> Iterator[None]:
+    with logged_damage() as damage:
         try:
             yield
         except UserError:
-            if not faults:
+            if not damage:
                 raise
         except OSError as error:
             raise UserError(f"cannot read {error.filename or path}: {error.strerror or error}") from error
         except Exception as error:  # a damaged header can fail anywhere in the parser
             raise UserError(f"{path} is damaged or cut off: {error}") from error
-    if faults:
-        state = "missing a file of its set" if "FileNotFoundError" in faults[0] else "damaged or cut off"
-        raise UserError(f"{path} is {state}: {faults[0]}")
+    if damage:
+        state = "missing a file of its set" if "FileNotFoundError" in damage[0] else "damaged or cut off"
+        raise UserError(f"{path} is {state}: {damage[0]}")
 
 
 def _companion(path: Path, tiff: tifffile.TiffFile) -> Path | None:

@@ -1,4 +1,4 @@
-"""What the dialects of TIFF say of shapes, pixel sizes and channel names."""
+"""Shapes, pixel sizes and channel names, from the metadata of the various kinds of TIFF."""
 
 import re
 from collections.abc import Iterator, Sequence

@@ -13,7 +13,7 @@ import numpy as np
 from pipeline.base.errors import UserError
 from pipeline.base.geometry import Box, Grid, vec
 from pipeline.sources.raster import Allocator, overlaps
-from pipeline.sources.readers.tiff_faults import logged_faults
+from pipeline.sources.readers.tiff_damage import logged_damage
 
 _JPEG = 7
 
@@ -28,7 +28,10 @@ class _Page:
 
 
 class TiffReader:
-    """The series' leading axes run over pages. A page has tifffile's five axes: plane, depth, row, column, sample."""
+    """A reader of windows of one TIFF series.
+
+    The series' leading axes run over pages. A page has tifffile's five axes: plane, depth, row, column, sample.
+    """
 
     def __init__(self, series: Any) -> None:
         key = series.keyframe
@@ -52,7 +55,7 @@ class TiffReader:
         self.files = tuple(dict.fromkeys(page.path for page in self._pages))
         self.has_gaps = not all(all(page.counts) for page in self._pages)
         for page in self._pages:
-            _check_whole(page, self._page_shape[0] * len(self._pieces), self._kind)
+            _check_complete(page, self._page_shape[0] * len(self._pieces), self._kind)
         tile = (1, *((1, 1, 1) if self._pages[0].plain else self._pieces.cell), self._page_shape[4])
         by_axis = {axis: tile[a] for a, axis in self._page_axes.items()}
         self.tile = tuple(by_axis.get(axis, 1) for axis in range(len(self._shape)))
@@ -75,18 +78,18 @@ class TiffReader:
             if page.plain:
                 out[:] = np.memmap(page.path, self._stored_dtype, "r", page.offsets[0], self._page_shape)[inner]
                 return []
-            with open(page.path, "rb", buffering=0) as file, logged_faults() as faults:
+            with open(page.path, "rb", buffering=0) as file, logged_damage() as damage:
                 planes = enumerate(range(inner[0].start, inner[0].stop))
                 return [
                     (at, *gap)
                     for at, plane in planes
-                    for gap in self._read_plane(file, page, plane, inner, out[at], faults)
+                    for gap in self._read_plane(file, page, plane, inner, out[at], damage)
                 ]
         except (OSError, IndexError, ValueError) as error:
             raise error if isinstance(error, UserError) else UserError(f"cannot read {page.path}: {error}") from error
 
     def _read_plane(
-        self, file: BinaryIO, page: _Page, plane: int, inner: tuple[slice, ...], out: np.ndarray, faults: list[str]
+        self, file: BinaryIO, page: _Page, plane: int, inner: tuple[slice, ...], out: np.ndarray, damage: list[str]
     ) -> Iterator[tuple[slice, ...]]:
         grid = self._pieces
         box = Box(vec(part.start for part in inner[1:4]), vec(part.stop for part in inner[1:4]))
@@ -103,8 +106,8 @@ class TiffReader:
                     if len(data) < page.counts[index] or (self._whole_jpegs and data.rfind(b"\xff\xd9") < 0):
                         raise ValueError("it is cut off")
                     piece, *_ = self._decode(data, index, jpegtables=page.tables, jpegheader=self._header)
-                    if faults:
-                        raise ValueError(faults[0])
+                    if damage:
+                        raise ValueError(damage[0])
                     out[to_z, to_y, to_x] = piece[from_z, from_y, from_x, inner[4]]
                 except (RuntimeError, ValueError) as error:
                     raise UserError(f"{page.path}: {self._kind} {index} cannot be decoded: {error}") from error
@@ -117,7 +120,7 @@ def _page_of(page: Any, key: Any) -> _Page:
     return _Page(page.parent.filehandle.path, page.dataoffsets, page.databytecounts, page.jpegtables, plain)
 
 
-def _check_whole(page: _Page, pieces: int, kind: str) -> None:
+def _check_complete(page: _Page, pieces: int, kind: str) -> None:
     if not page.plain and min(len(page.offsets), len(page.counts)) < pieces:
         raise UserError(f"{page.path} is damaged: it lists {len(page.offsets):,} of its {pieces:,} {kind}s")
     size = os.path.getsize(page.path)
