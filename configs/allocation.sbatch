@@ -3,7 +3,7 @@
 #
 #     sbatch configs/allocation.sbatch configs/stack.yaml --input stack.ome.zarr
 #
-# If the job runs out of time, submit it again: it goes on from its finished chunks.
+# If the job runs out of time, submit it again: it resumes from its finished chunks.
 
 #SBATCH --job-name=seamfree
 #SBATCH --nodes=2

@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Many slides, shared out among the jobs of an array. With seamfree's environment active:
+# Many slides, divided among the jobs of an array. With seamfree's environment active:
 #
 #     sbatch configs/array.sbatch configs/slide.yaml --input 'slides/*.svs' --output out/study
 #
-# Submit it again for what is left: finished slides are skipped.
+# Submit it again to continue: finished slides are skipped.
 
 #SBATCH --job-name=seamfree
 #SBATCH --array=0-9

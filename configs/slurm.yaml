@@ -3,7 +3,7 @@
 #     python -m pipeline run configs/slurm.yaml --input 'slides/*.svs' --dry-run    # prints the job script
 #     python -m pipeline run configs/slurm.yaml --input 'slides/*.svs'
 #
-# The input, the output, the logs and this Python environment must lie where the nodes see them.
+# The input, the output, the logs and this Python environment must be on a filesystem that the nodes share.
 # docs/clusters.md has the other kinds of cluster.
 
 input:
@@ -16,7 +16,7 @@ output:
 
 cluster:
   kind: slurm
-  jobs: 2              # each is one node's share; work starts with the first to arrive
+  jobs: 2              # each runs on one node; work starts when the first one runs
   gpus: 1              # for each job, as are the next three
   cores: 8
   memory: 16GB

@@ -1,4 +1,4 @@
-"""Say what a run would do. It writes nothing, and submits nothing."""
+"""`run --dry-run`: describe a run without writing a file or submitting a job."""
 
 import math
 from collections.abc import Iterator
@@ -19,6 +19,7 @@ _SUBMITTED = ("slurm", "pbs", "sge", "lsf")
 
 
 def describe_run(config: Config, shard: tuple[int, int] | None = None) -> Iterator[str]:
+    """Lines that give each input's plan and costs, and the job script if the run would submit jobs."""
     configs = configs_of(config, shard) if is_batch(config, shard) else [config]
     for member in configs:
         image = FileSource.of(member).open()
@@ -36,11 +37,15 @@ def describe_run(config: Config, shard: tuple[int, int] | None = None) -> Iterat
 
 
 def _hardware(config: Config, pixels: int) -> Hardware:
-    """This machine's; or, for jobs that are not submitted yet, what the config asks for."""
+    """The hardware to plan for: this machine's, or what the config requests for each job."""
     cluster = config.cluster
     if cluster.kind in _SUBMITTED:
         per_job = max(cluster.gpus, 1)
-        device = Device("cuda", "taken to have 16 GB", 16 * 10**9, 2) if cluster.gpus else Device("cpu", "the job's")
+        device = (
+            Device("cuda", "a GPU (assumed to have 16 GB)", 16 * 10**9, 2)
+            if cluster.gpus
+            else Device("cpu", "the job's")
+        )
         memory = parse_bytes(cluster.memory) // per_job
         return Hardware(device, max(cluster.cores // per_job, 1), memory, cluster.jobs * per_job)
     return plan_workers(config.compute, pixels >= LARGE)[0].hardware(get_backend(config.compute.device).device)

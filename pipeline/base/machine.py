@@ -1,4 +1,4 @@
-"""The cores and memory that this process is allowed, which on a shared node are less than the machine has."""
+"""The cores and memory that this process may use. In a job or a container, that is less than the machine has."""
 
 import os
 import sys

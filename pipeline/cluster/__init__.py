@@ -1,8 +1,8 @@
-"""Where tasks run. Only this package starts or calls a Dask cluster.
+"""Dask clusters: starting them, and running tasks on them. No other package does either.
 
-Every kind of cluster but `external` is one scheduler in the command's process, and a *node*, `pipeline.cluster.node`,
-on each machine. The kinds differ only in what starts the nodes. A small local run needs none: its worker is a set of
-threads in the command's process.
+Except for the kind `external`, a cluster is a Dask scheduler in the command's process and a *node* on each machine. A
+node (`pipeline.cluster.node`) is a process that starts that machine's workers. The kinds differ only in the *launcher*
+that starts the nodes. A local run with one worker needs no node: the worker runs in the command's process.
 """
 
 from collections.abc import Iterator
@@ -20,13 +20,13 @@ LARGE = 2**29  # pixels; on fewer, starting several workers for each GPU costs m
 
 @contextmanager
 def start_cluster(compute: ComputeConfig, cluster: ClusterConfig, pixels: int) -> Iterator["DaskExecutor"]:
-    """A cluster for about this many pixels. Whatever it started ends with the block."""
+    """Start a cluster for a run of about this many pixels, and stop it when the block ends."""
     with ExitStack() as stack:
         launcher = choose_launcher(compute, cluster, pixels >= LARGE)
         if launcher is not None:
             stack.callback(launcher.stop)
             launcher.prepare()
-        # Only now, so that a node's imports run beside these.
+        # Dask is imported after the node has started, so that both processes load their libraries at once.
         from pipeline.cluster.scheduler import connect
 
         yield stack.enter_context(connect(compute, cluster, launcher))

@@ -19,16 +19,18 @@ from pipeline.base.stage_titles import title
 from pipeline.cluster.launch import Launcher
 from pipeline.cluster.worker import probe, run_task
 
-SENT_AT_ONCE = 1024  # tasks that are sent at once; no more than two batches are ever unfinished
+SENT_AT_ONCE = 1024  # tasks that are sent to the scheduler together; at most twice as many are unfinished
 
 
 class DaskExecutor:
+    """An `Executor` whose tasks run on a Dask cluster."""
+
     def __init__(self, client: Client, launcher: Launcher | None, timeout: float) -> None:
         self.client = client
         self._launcher, self._timeout = launcher, timeout
 
     def hardware(self, choice: DeviceChoice) -> Hardware:
-        """Work starts once the first node's workers are there. Those of the other nodes count as if they were too."""
+        """What a worker has. It waits for the first node, and counts other nodes as having as many workers."""
         [(_, found)] = self.map("probe", probe, choice, [None])
         deadline = time.monotonic() + 30
         while (present := self._count_workers()) < found.workers and time.monotonic() < deadline:
@@ -43,7 +45,7 @@ class DaskExecutor:
         waiting = enumerate(items)
         running: dict[Future, Any] = {}
         finished: queue.SimpleQueue[Future] = queue.SimpleQueue()
-        shown: deque[Future] = deque(maxlen=16 * SENT_AT_ONCE)  # a progress bar counts only the tasks that are held
+        shown: deque[Future] = deque(maxlen=16 * SENT_AT_ONCE)  # the dashboard counts only tasks with a future
         try:
             while True:
                 if len(running) <= SENT_AT_ONCE and (sent := dict(itertools.islice(waiting, SENT_AT_ONCE))):
@@ -66,7 +68,7 @@ class DaskExecutor:
                 future.release()
 
     def _wait_for_workers(self, wait: Callable[..., Any], seconds: float) -> Any:
-        """Wait for as long as there are workers, or there may yet be, and look at them every so many seconds."""
+        """Call `wait` until it returns. Every `seconds`, check that there are workers, or that some can come."""
         last_seen = time.monotonic()
         while True:
             with suppress(queue.Empty, TimeoutError):
@@ -88,7 +90,7 @@ class DaskExecutor:
             result = self._wait_for_workers(future.result, 10)  # if its worker has just died, the task runs again
         except KilledWorker as error:
             raise RunError(
-                f"a task of the stage '{title(stage)}' killed each worker that ran it: try a lower compute.chunk"
+                f"a task of the stage '{title(stage)}' crashed every worker that ran it: try a lower compute.chunk"
             ) from error
         if isinstance(result, _Failure):
             raise result.error

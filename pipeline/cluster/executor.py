@@ -1,4 +1,4 @@
-"""What stages need from a cluster, and the plain threads that stand in for one under `pipeline.segment`."""
+"""The interface through which stages run tasks, and an implementation that uses threads and no cluster."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,16 +14,20 @@ from pipeline.base.stage_titles import title
 
 
 class Executor(Protocol):
+    """Something that runs tasks."""
+
     def hardware(self, choice: DeviceChoice) -> Hardware:
-        """What the workers have. `auto` is decided there."""
+        """The device, threads and memory of a worker. The workers resolve the choice `auto`."""
 
     def map(
         self, stage: str, task: Callable[[Any, Any], Any], context: Any, items: Sequence[Any]
     ) -> Iterator[tuple[Any, Any]]:
-        """Each item with `task(job, item)`, in any order. A task's error is raised here."""
+        """Run `task(context, item)` for each item, and yield (item, result) in any order. Errors are raised here."""
 
 
 class ThreadExecutor:
+    """An `Executor` whose tasks run on threads of this process, as for `pipeline.segment`."""
+
     def __init__(self, threads: int | None = None) -> None:
         self._threads = threads or allowed_cores()
 
@@ -45,7 +49,7 @@ def map_with_progress(
     items: Sequence[Any],
     pixels: Callable[[Any], int] | None = None,
 ) -> Iterator[tuple[Any, Any]]:
-    """`executor.map` under a progress bar. `pixels` weighs an item for the bar, which otherwise counts tasks."""
+    """`executor.map` with a progress bar. The bar counts tasks, or pixels if `pixels` gives each item's number."""
     weigh = pixels or (lambda _: 1)
     with Progress(title(stage), sum(map(weigh, items)), "px" if pixels else "task") as progress:
         for item, result in executor.map(stage, task, context, items):

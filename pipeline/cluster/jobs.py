@@ -1,8 +1,7 @@
-"""Nodes as batch jobs, through dask-jobqueue."""
+"""The launcher that submits each node as a job to SLURM, PBS, SGE or LSF, through dask-jobqueue."""
 
 import asyncio
 import importlib
-import json
 import logging
 import math
 import os
@@ -18,6 +17,7 @@ from typing import Any
 
 from pipeline.base.errors import SetupError
 from pipeline.cluster.launch import NODE, NODE_ENVIRONMENT, Launcher, import_path
+from pipeline.cluster.node_spec import Contact, NodeSpec
 from pipeline.config.base import absolute
 from pipeline.config.compute import ClusterConfig
 
@@ -27,6 +27,7 @@ _GPU_DIRECTIVES = {"slurm": "--gres=gpu:{}", "sge": "-l gpu={}", "lsf": '-gpu "n
 
 
 def _job_class(kind: str) -> Any:
+    """dask-jobqueue's class for the jobs of this scheduler."""
     if "dask_jobqueue" not in sys.modules:
         # Its import replaces the handler of Ctrl-C with one that exits with status 0.
         if threading.current_thread() is not threading.main_thread():
@@ -42,7 +43,7 @@ def _job_class(kind: str) -> Any:
 
 
 def make_job(cluster: ClusterConfig, spec_file: str) -> Any:
-    """A job that runs one node. Its script holds the path of the orders, never the credentials that are in them."""
+    """A job that runs one node. Its script names the node spec file, and holds no credentials itself."""
     from dask.utils import parse_bytes
 
     kind, gpus, logs = cluster.kind, cluster.gpus, absolute(cluster.logs)
@@ -86,24 +87,26 @@ def make_job(cluster: ClusterConfig, spec_file: str) -> Any:
 
 
 class JobLauncher(Launcher):
-    def __init__(self, cluster: ClusterConfig, node_spec: dict[str, Any]) -> None:
+    """Submits a job for each node, and cancels the jobs when the run ends."""
+
+    def __init__(self, cluster: ClusterConfig, node_spec: NodeSpec) -> None:
         super().__init__(node_spec, cluster.jobs)
         self._cluster = cluster
         self._folder = absolute(cluster.logs)
         self.logs = f"the logs in {self._folder}"
         self._jobs: list[Any] = []
         self._spec_file: str | None = None
-        # Signals interrupt only the main thread. On this one a submission always ends, and is cancelled after it.
+        # A signal interrupts only the main thread. On this thread a submission completes, so its job can be cancelled.
         self._submitter = ThreadPoolExecutor(1)
 
-    def start(self, contact: dict[str, str]) -> None:
+    def start(self, contact: Contact) -> None:
         try:
             Path(self._folder).mkdir(parents=True, exist_ok=True)
-            handle, self._spec_file = tempfile.mkstemp(".json", ".node-spec-", self._folder)  # for its owner alone
+            handle, self._spec_file = tempfile.mkstemp(".json", ".node-spec-", self._folder)  # only we can read it
         except OSError as error:
             raise SetupError(f"cannot write to cluster.logs {self._folder}: {error.strerror}") from error
-        with os.fdopen(handle, "w") as file:
-            file.writelines(json.dumps(message) + "\n" for message in (self.node_spec, contact))
+        with os.fdopen(handle, "wb") as file:
+            file.write(self.node_spec.line() + contact.line())
         for _ in range(self._cluster.jobs):
             job = make_job(self._cluster, self._spec_file)
             self._jobs.append(job)

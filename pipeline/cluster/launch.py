@@ -1,23 +1,21 @@
-"""What starts the nodes of each kind of cluster."""
+"""Launchers: what starts and stops the nodes of each kind of cluster."""
 
-import json
 import os
 import subprocess
 import sys
 from abc import ABC, abstractmethod
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from pipeline.base.errors import RunError, SetupError
+from pipeline.cluster.node_spec import Contact, NodeSpec
 from pipeline.cluster.resources import plan_workers
 from pipeline.config.compute import ClusterConfig, ComputeConfig
 
 LOOPBACK = "127.0.0.1"
 NODE = "pipeline.cluster.node"
-# Each chunk reuses the memory of the one before, where malloc would hand it back and fault it in again. Threads of
-# libraries would compete with the workers' own, and make a fork unsafe.
+# The environment of a node. malloc keeps freed memory for the next chunk, which avoids page faults. Libraries start no
+# threads, which would compete with the workers' threads and make a fork unsafe.
 NODE_ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": str(2**30),
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
@@ -29,31 +27,36 @@ NODE_ENVIRONMENT = {
 
 
 class Launcher(ABC):
-    """`orders` is what a node is told, as JSON: how to lay out its workers, and then where and how to connect."""
+    """Starts and stops the nodes of a cluster. `remote` says whether they can be on other machines."""
 
-    def __init__(self, node_spec: dict[str, Any], nodes: int = 1, remote: bool = True) -> None:
+    def __init__(self, node_spec: NodeSpec, nodes: int = 1, remote: bool = True) -> None:
         self.node_spec = node_spec
         self.nodes = nodes
         self.remote = remote
         self.logs = "the lines above"
 
     def prepare(self) -> None:  # noqa: B027
-        """Do what needs no scheduler."""
+        """Do the part of the start that does not need the scheduler's address."""
 
     @abstractmethod
-    def start(self, contact: dict[str, str]) -> None: ...
+    def start(self, contact: Contact) -> None:
+        """Make the nodes connect to the scheduler."""
 
     @abstractmethod
-    def stop(self) -> None: ...
+    def stop(self) -> None:
+        """End the nodes."""
 
     def check(self) -> None:  # noqa: B027
-        """Raise if no worker will ever come."""
+        """Raise an error if no worker can connect any more."""
 
 
 class ProcessLauncher(Launcher):
-    """A child process that is a node, or starts them. They end when its standard input does, so also with us."""
+    """Runs a node as a child process, or several through a `prefix` such as srun.
 
-    def __init__(self, prefix: list[str], node_spec: dict[str, Any], nodes: int = 1, remote: bool = True) -> None:
+    The nodes end when their standard input closes, so they also end if this process is killed.
+    """
+
+    def __init__(self, prefix: list[str], node_spec: NodeSpec, nodes: int = 1, remote: bool = True) -> None:
         super().__init__(node_spec, nodes, remote)
         self._command = [*prefix, sys.executable, "-P", "-m", NODE]
         self._process: subprocess.Popen[bytes] | None = None
@@ -67,15 +70,15 @@ class ProcessLauncher(Launcher):
             )
         except OSError as error:
             raise SetupError(f"cannot run {self._command[0]}, which cluster.kind needs: {error.strerror}") from error
-        self._send(self.node_spec)
+        self._send(self.node_spec.line())
 
-    def start(self, contact: dict[str, str]) -> None:
-        self._send(contact)
+    def start(self, contact: Contact) -> None:
+        self._send(contact.line())
 
-    def _send(self, message: dict[str, Any]) -> None:
+    def _send(self, line: bytes) -> None:
         assert self._process and self._process.stdin
         with suppress(BrokenPipeError):  # `check` reports it
-            self._process.stdin.write(json.dumps(message).encode() + b"\n")
+            self._process.stdin.write(line)
 
     def check(self) -> None:
         if self._process and self._process.poll() is not None:
@@ -92,26 +95,25 @@ class ProcessLauncher(Launcher):
 
 
 def import_path() -> str:
-    """A PYTHONPATH under which a node imports this very package, be it installed or a checkout."""
+    """The PYTHONPATH with which a node imports the same copy of this package, whether installed or a checkout."""
     home = Path(__file__).parents[2]
     checkout = [str(home)] if (home / "pyproject.toml").exists() else []
     return os.pathsep.join([*checkout, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))])
 
 
 def choose_launcher(compute: ComputeConfig, cluster: ClusterConfig, large: bool) -> Launcher | None:
-    """None where no node is needed: the scheduler is another's, or one worker in this process will do."""
-    node_spec = {"compute": compute.model_dump(mode="json"), "large": large, "interface": cluster.interface}
+    """The launcher for `cluster.kind`. None for an external cluster, and for one worker in this process."""
+    node_spec = NodeSpec(compute=compute, large=large, interface=cluster.interface)
     if cluster.kind == "external":
         return None
     if cluster.kind == "local":
         slots = plan_workers(compute, large)
         if len(slots) == 1 or not hasattr(os, "fork"):
             return None
-        node_spec |= {"interface": None, "slots": [asdict(slot) for slot in slots]}
-        return ProcessLauncher([], node_spec, remote=False)
+        return ProcessLauncher([], NodeSpec(compute=compute, large=large, slots=tuple(slots)), remote=False)
     if cluster.kind == "allocation":
         if "SLURM_JOB_NUM_NODES" not in os.environ:
-            raise SetupError("cluster.kind is allocation, but this is no SLURM job: run it under sbatch or salloc")
+            raise SetupError("cluster.kind is allocation, but this is not a SLURM job: use sbatch or salloc")
         nodes = os.environ["SLURM_JOB_NUM_NODES"]
         tasks = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--input=all", "--kill-on-bad-exit=0"]
         return ProcessLauncher(
@@ -119,4 +121,4 @@ def choose_launcher(compute: ComputeConfig, cluster: ClusterConfig, large: bool)
         )
     from pipeline.cluster.jobs import JobLauncher
 
-    return JobLauncher(cluster, node_spec | {"cores": cluster.cores})
+    return JobLauncher(cluster, node_spec.model_copy(update={"cores": cluster.cores}))

@@ -8,20 +8,21 @@ from pipeline.base.device import OPENCL_DEVICE, Device, Hardware
 from pipeline.base.machine import allowed_cores, allowed_memory
 from pipeline.config.compute import ComputeConfig
 
-_THREADS_ON_A_GPU = 4  # for each worker; more of them lose time in passing the GIL round while they decode tiles
-_GPU_BYTES = 8 * 2**30  # the least that is worth a worker of its own
+_THREADS_ON_A_GPU = 4  # for each worker; more threads would wait for the GIL while they decode tiles
+_GPU_BYTES = 8 * 2**30  # the least GPU memory for each of several workers on one GPU
 
 
 @dataclass(frozen=True)
 class WorkerSlot:
-    """One worker's place on a machine."""
+    """One worker's share of a machine."""
 
-    environment: dict[str, str]  # gives it its device
+    environment: dict[str, str]  # the variables that select its device
     threads: int
-    on_device: int  # the workers that share its device
-    on_machine: int
+    on_device: int  # how many workers use its device
+    on_machine: int  # how many workers the machine has
 
     def hardware(self, device: Device) -> Hardware:
+        """This worker's share of the device and of the host's memory."""
         memory = device.memory and device.memory // self.on_device
         return Hardware(
             replace(device, memory=memory), self.threads, allowed_memory() // self.on_machine, self.on_machine
@@ -29,15 +30,15 @@ class WorkerSlot:
 
 
 def cuda_gpus() -> dict[str, int]:
-    """The entries for CUDA_VISIBLE_DEVICES that this process may use, with their bytes or 0. It opens no context.
+    """The NVIDIA GPUs that this process may use: entries for CUDA_VISIBLE_DEVICES, with free bytes (0 if unknown).
 
-    An inherited entry may be a number, a UUID or a MIG id, and a job's scheduler chose it: it is kept as it is.
+    An inherited entry (a number, a UUID or a MIG id) is kept as it is. No CUDA context is opened.
     """
     sizes = _installed_gpus()
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return sizes
     entries = [entry.strip() for entry in visible.split(",")]
-    # CUDA stops at the first entry that is none, such as -1 or SLURM's NoDevFiles.
+    # CUDA stops at the first entry that is not valid, such as -1 or SLURM's NoDevFiles.
     stop = next((i for i, e in enumerate(entries) if not (e.isdecimal() or e.startswith(("GPU-", "MIG-")))), None)
     return {entry: 0 if entry.startswith("MIG-") else min(sizes.values(), default=0) for entry in entries[:stop]}
 
@@ -64,7 +65,7 @@ def _opencl_gpus() -> dict[str, int]:
 
 
 def plan_workers(compute: ComputeConfig, large: bool, cores: int | None = None) -> list[WorkerSlot]:
-    """This machine's workers: one for the CPU, or for each GPU one, and several if the work is `large`."""
+    """Plan this machine's workers: one for the CPU, or one for each GPU, or several for each if the run is `large`."""
     cores = cores or allowed_cores()
     variable, gpus = "CUDA_VISIBLE_DEVICES", cuda_gpus() if compute.device in ("auto", "cuda") else {}
     if not gpus and compute.device in ("auto", "opencl"):

@@ -1,4 +1,4 @@
-"""Start a scheduler, or join one. Whoever can reach a scheduler can run any code, so a port of ours needs TLS."""
+"""Start a Dask scheduler, or join one. Whoever can reach a scheduler can run any code, so ours require TLS."""
 
 import logging
 import warnings
@@ -15,6 +15,7 @@ from pipeline.base.errors import SetupError
 from pipeline.base.machine import allowed_cores
 from pipeline.cluster.dask_executor import DaskExecutor
 from pipeline.cluster.launch import LOOPBACK, Launcher
+from pipeline.cluster.node_spec import Contact
 from pipeline.cluster.resources import WorkerSlot
 from pipeline.cluster.worker import SETTINGS, SlotWorker, warm_up
 from pipeline.config.compute import ClusterConfig, ComputeConfig
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def connect(compute: ComputeConfig, cluster: ClusterConfig, launcher: Launcher | None) -> Iterator[DaskExecutor]:
+    """An executor on a new scheduler, to which the launcher's nodes connect, or on an external one."""
     with ExitStack() as stack:
         stack.enter_context(dask.config.set(SETTINGS))
         if cluster.kind == "external":
@@ -34,11 +36,9 @@ def connect(compute: ComputeConfig, cluster: ClusterConfig, launcher: Launcher |
             if launcher is not None:
                 security = spec.security
                 launcher.start(
-                    {
-                        "address": spec.scheduler_address,
-                        "certificate": security.tls_ca_file,
-                        "key": security.tls_worker_key,
-                    }
+                    Contact(
+                        address=spec.scheduler_address, certificate=security.tls_ca_file, key=security.tls_worker_key
+                    )
                 )
             client = stack.enter_context(Client(spec, set_as_default=False))
             if cluster.dashboard is not None:
@@ -53,11 +53,11 @@ def connect(compute: ComputeConfig, cluster: ClusterConfig, launcher: Launcher |
 
 
 def _join(cluster: ClusterConfig) -> Client:
-    """The credentials, if any, are those of Dask's own configuration."""
+    """Connect to an external scheduler. Credentials, if any, come from Dask's own configuration."""
     address = str(cluster.address)
     is_file = "://" not in address and not address.rpartition(":")[2].isdecimal()
     if is_file and not Path(address).is_file():
-        raise SetupError(f"cluster.address {address} is no scheduler's address, and no file")
+        raise SetupError(f"cluster.address {address} is neither a scheduler's address nor a file")
     place: dict[str, Any] = {"scheduler_file" if is_file else "address": address}
     try:
         return Client(**place, timeout=min(cluster.timeout, 10), set_as_default=False)
@@ -66,8 +66,9 @@ def _join(cluster: ClusterConfig) -> Client:
 
 
 def _start(compute: ComputeConfig, cluster: ClusterConfig, launcher: Launcher | None) -> SpecCluster:
+    """Start a scheduler in this process, and also a worker if there is no launcher."""
     workers = {}
-    if launcher is None:  # tasks stay in this process, so there is no port to guard
+    if launcher is None:  # tasks stay in this process, so there is no port that needs TLS
         warm_up(compute.device)
         security, network = Security(), {"protocol": "inproc"}
         slot = WorkerSlot({}, allowed_cores() if compute.threads == "auto" else compute.threads, 1, 1)
@@ -87,11 +88,14 @@ def _start(compute: ComputeConfig, cluster: ClusterConfig, launcher: Launcher | 
         except RuntimeError as error:
             cause = error.__cause__.__cause__ if error.__cause__ else None
             if isinstance(cause, OSError):
-                raise SetupError(f"cannot listen where cluster.dashboard and cluster.interface say: {cause}") from error
+                raise SetupError(
+                    f"cannot open a port; check cluster.dashboard and cluster.interface: {cause}"
+                ) from error
             raise
 
 
 def _host(cluster: ClusterConfig) -> str:
+    """The IP address at which other machines reach this one."""
     try:
         return get_ip_interface(cluster.interface) if cluster.interface else get_ip()
     except (OSError, ValueError) as error:

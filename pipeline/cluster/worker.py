@@ -1,4 +1,4 @@
-"""Dask's worker, as seamfree sets it up."""
+"""The Dask worker, its settings, and the functions that run on it."""
 
 import threading
 from collections.abc import Callable
@@ -24,7 +24,7 @@ SETTINGS = {
 
 
 class SlotWorker(Worker):
-    """Tasks keep nothing in it, so it has nothing to spill, and pausing it at a memory limit would free nothing."""
+    """A Dask worker in a `WorkerSlot`. It has no memory limit, since tasks leave no data that it could spill."""
 
     def __init__(self, address: str, slot: WorkerSlot, **options: Any) -> None:
         super().__init__(address, nthreads=slot.threads, memory_limit=0, dashboard_address=f"{LOOPBACK}:0", **options)
@@ -32,7 +32,7 @@ class SlotWorker(Worker):
 
 
 def warm_up(choice: DeviceChoice) -> None:
-    """Open the device, which is mostly a wait for its driver, while numba loads."""
+    """Open the device and load numba, at the same time, before the first task needs them."""
 
     def open_device() -> None:
         with suppress(UserError):  # the probe reports it
@@ -45,13 +45,13 @@ def warm_up(choice: DeviceChoice) -> None:
 
 
 def run_task(task: Callable[..., Any], *arguments: Any) -> Any:
-    """Only our own workers lend their idle threads: another's may be running tasks that we do not see."""
+    """Run a task. It may use a `SlotWorker`'s idle threads, but not an external worker's, which others may need."""
     worker = get_worker()
     return worker.idle_threads.run(task, *arguments) if isinstance(worker, SlotWorker) else task(*arguments)
 
 
 def probe(choice: DeviceChoice, _: object) -> Hardware:
-    """A task: what falls to the worker that runs it."""
+    """A task that returns its worker's device, threads and memory."""
     worker, device = get_worker(), get_backend(choice).device
     if isinstance(worker, SlotWorker):
         return worker.slot.hardware(device)

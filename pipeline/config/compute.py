@@ -1,4 +1,4 @@
-"""The sections that say where a run computes. They change no result."""
+"""The config sections `compute` and `cluster`, which say where a run computes. They do not change its result."""
 
 import re
 from typing import Annotated, Literal, Self
@@ -11,7 +11,7 @@ from pipeline.config.base import Auto, Count, Index, OutputPath, Positive, Secti
 
 
 def _one_line(value: object) -> object:
-    """It goes into a job script, where a line break would start a command."""
+    """Refuse text with a line break, which in a job script would start a command."""
     if isinstance(value, str) and not value.isprintable():
         raise ValueError("should be one line of text")
     return str(value) if isinstance(value, int) else value
@@ -22,6 +22,8 @@ ChunkLength = Annotated[Count, Field(ge=MIN_CHUNK)]
 
 
 class ComputeConfig(Section):
+    """The device, the chunk size, and the workers of each machine."""
+
     device: DeviceChoice = "auto"
     chunk: Auto | ChunkLength | tuple[ChunkLength, ...] = "auto"
     workers: Auto | Annotated[Count, Field(le=1024)] = "auto"
@@ -30,6 +32,8 @@ class ComputeConfig(Section):
 
 
 class ClusterConfig(Section):
+    """The machines that a run uses, and how it gets them."""
+
     kind: Literal["local", "slurm", "pbs", "sge", "lsf", "allocation", "external"] = "local"
     address: Line | None = None
     dashboard: str | None = "127.0.0.1:8787"
@@ -37,7 +41,7 @@ class ClusterConfig(Section):
     interface: Line | None = None
     timeout: Positive = 3600.0
 
-    # Where jobs are submitted. The resources are those of each job.
+    # For the kinds that submit jobs. The resources are those of each job.
     jobs: Annotated[Count, Field(le=10_000)] = 1
     gpus: Index = 0
     cores: Count = 4
@@ -53,7 +57,7 @@ class ClusterConfig(Section):
     @model_validator(mode="after")
     def _address_for_external(self) -> Self:
         if (self.kind == "external") != (self.address is not None):
-            raise ValueError("cluster.address goes with the kind external, and that kind needs one")
+            raise ValueError("cluster.address is required if cluster.kind is external, and not allowed otherwise")
         return self
 
     @field_validator("prologue", "directives", "skip_directives", mode="before")
@@ -71,7 +75,7 @@ class ClusterConfig(Section):
     @field_validator("dashboard", mode="before")
     @classmethod
     def _host_and_port(cls, address: object) -> str | None:
-        """Dask takes a missing host for every interface; here it is loopback."""
+        """The address as HOST:PORT. A missing host means loopback, where Dask would listen on every interface."""
         if address is None or address is False:
             return None
         host, _, port = str(address).rpartition(":")

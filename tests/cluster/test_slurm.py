@@ -123,9 +123,7 @@ def test_a_signal_cancels_the_jobs(tmp_path, slurm, number):
 def test_job_scripts_hold_what_the_config_asks_for(kind, lines):
     keys = {"queue": "fast", "account": "lab", "cores": 8, "memory": "32GiB", "walltime": "02:30:00", "gpus": 2}
     more = {"prologue": ["module load cuda"], "directives": ["--extra"], "skip_directives": ["seamfree"]}
-    script = (
-        make_job(ClusterConfig(kind=kind, logs="/logs", **keys, **more), "/a b/$(orders)").job_script().splitlines()
-    )
+    script = make_job(ClusterConfig(kind=kind, logs="/logs", **keys, **more), "/a b/$(spec)").job_script().splitlines()
     directives = [line.partition(" ")[2] for line in script[1:] if line.startswith("#")]
     assert set(directives) >= {*lines, "--extra"}
     assert not any("seamfree" in line for line in directives)
@@ -136,12 +134,12 @@ def test_job_scripts_hold_what_the_config_asks_for(kind, lines):
         "-P",
         "-m",
         "pipeline.cluster.node",
-        "/a b/$(orders)",
+        "/a b/$(spec)",
     ]
 
 
 def test_an_allocation_outside_slurm_is_refused(tmp_path, monkeypatch):
     monkeypatch.delenv("SLURM_JOB_NUM_NODES", raising=False)
     changes = [("cluster.kind", "allocation"), ("output.path", str(tmp_path))]
-    with pytest.raises(pipeline.UserError, match="no SLURM job"):
+    with pytest.raises(pipeline.UserError, match="not a SLURM job"):
         pipeline.run(load_config(ROOT / "configs" / "slide.yaml", changes))
