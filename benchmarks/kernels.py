@@ -1,4 +1,4 @@
-"""The GPU's mean-shift kernels alone, beside a plain float filter."""
+"""Benchmarks of the GPU's mean-shift kernels alone, compared with a plain float filter."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,6 +26,8 @@ _QUEUED = 4  # launches for each wait, so that the time is the kernel's
 
 @dataclass(frozen=True)
 class Case:
+    """An image in memory, and its settings."""
+
     pixels: Pixels
     spec: RegionSpec
 
@@ -43,6 +45,7 @@ class Case:
 
 
 def slide_case(crop: np.ndarray) -> Case:
+    """A square of RGB tissue."""
     return Case.of(mosaic(crop, 4096, 4096), 7)
 
 
@@ -54,6 +57,7 @@ def stack_of(crop: np.ndarray, shape: tuple[int, int, int]) -> np.ndarray:
 
 
 def stack_case(crop: np.ndarray) -> Case:
+    """A cube of one 16-bit channel."""
     return Case.of(stack_of(crop, (256, 256, 256))[..., None], 4)
 
 
@@ -81,6 +85,7 @@ def time_filter(backend: Backend, case: Case) -> tuple[float, np.ndarray, np.nda
 
 
 def time_plain_filter(case: Case, features: np.ndarray) -> tuple[float, np.ndarray]:
+    """The seconds and the result of `plain_filter.cu`."""
     import cupy
 
     channels, depth, height, width = features.shape
@@ -111,6 +116,7 @@ def time_regions(backend: Backend, case: Case) -> float:
 
 
 def rows(slide: Path) -> Iterator[Row]:
+    """The rows of the benchmark's table."""
     cuda, crop = get_backend("cuda"), crop_of(slide)
     tissue = slide_case(crop)
     cases = [
@@ -141,5 +147,5 @@ def _opencl_row(case: Case, cuda_seconds: float, expected: np.ndarray) -> Row:
         return Row(name, f"not run: {error}", target)
     if not np.array_equal(filtered, expected):
         raise AssertionError("OpenCL's filter differs from CUDA's")
-    share = cuda_seconds / seconds
-    return Row(name, f"{case.box.size / seconds / 1e6:,.0f} Mpx/s, {share:.0%} of CUDA", target, share >= 0.6)
+    ratio = cuda_seconds / seconds
+    return Row(name, f"{case.box.size / seconds / 1e6:,.0f} Mpx/s, {ratio:.0%} of CUDA", target, ratio >= 0.6)

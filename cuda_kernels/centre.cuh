@@ -13,7 +13,7 @@ typedef struct {
 
 typedef struct {
     int count;
-    Vec at;                 // of whole-pixel offsets from the start pixel
+    Vec at;                 // of integer offsets from the start pixel
     int feature[CHANNELS];  // of differences from the centre
 } Sums;
 
@@ -27,7 +27,7 @@ FUNCTION int mean(int total, int count, int floor) {
     return (int)((u32)(2 * (total + floor * count) + count) / (u32)(2 * count)) - floor;
 }
 
-// The mean of whole-pixel offsets in 1/16 pixel, taken from the window's start so that it cannot overflow.
+// The mean of integer offsets, in 1/16 pixel, taken from the window's start so that it cannot overflow.
 FUNCTION int mean_position(int total, int count, int position, int radius) {
     int start = window_start(position, radius);
     return 16 * start + (int)((32u * (u32)(total - start * count) + (u32)count) / (u32)(2 * count));

@@ -1,4 +1,5 @@
-// Helpers for every program. Grids are one-dimensional, in groups of THREADS. Arrays are in z, y, x order.
+// Helpers for every program. Grids are one-dimensional, in groups (CUDA's blocks) of THREADS threads.
+// Arrays are in z, y, x order.
 
 #define ITEM (GROUP * THREADS + THREAD)
 #define MASKED (-2147483647 - 1)  // the first feature of a pixel that does not count

@@ -1,4 +1,5 @@
-// Connected components of the links within a box of the extended box. Constants: AXES (2 or 3).
+// Connected components of the links within a box of the extended box, by lock-free union-find.
+// Constants: AXES (2 or 3).
 //
 // links[pixel * AXES + axis] is 1 where a pixel links to the next one along an axis; x is the last axis.
 // `parent` has an entry for each pixel of the box. It ends as the component's first pixel, or -1 where masked.

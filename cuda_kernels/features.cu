@@ -1,4 +1,4 @@
-// Pixels to integer features. pipeline/algorithms/features.py and luv.py give the formulas.
+// The conversion of pixels to integer features. pipeline/algorithms/features.py and luv.py give the formulas.
 // Constants: CHANNELS, PIXEL (the pixels' type), LUV (0 or 1).
 
 #define CLAMP (1 << 30)

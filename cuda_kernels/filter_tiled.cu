@@ -1,4 +1,4 @@
-// The tuned mean-shift filter. pipeline/backends/gpu/tiling.py says when its bounds hold, and sets its constants.
+// The fast mean-shift filter. pipeline/backends/gpu/tiling.py says when it applies, and sets its constants.
 //
 // A group keeps a tile and its halo in shared memory as 16-bit features, two in a word. A thread takes the tile's next
 // pixel as soon as its own has converged, so no lane waits for the slowest.
@@ -9,7 +9,7 @@
 
 #define WORDS ((CHANNELS + 1) / 2)
 #define ONE_PIXEL 512  // a line's tally is its count of pixels times this, plus the sum of their places
-#define HOLE 0xffffu   // the first feature of a pixel that does not count: far from all others, even wrapped
+#define HOLE 0xffffu   // the first feature of a masked pixel: far from all others, even wrapped
 #define CELLS (HELD_Z * HELD_Y * HELD_X)
 #define HALF_LENGTHS ((AXES == 3 ? RADIUS_Y + 1 : 1) * (RADIUS_X + 1))
 #define STRIDE (AXES == 3 ? HELD_Y * HELD_X : HELD_X)
@@ -110,7 +110,7 @@ FUNCTION void sum_window(LOCAL const Cell* tile, LOCAL const u8* half_lengths, V
     for (int c = 0; c < CHANNELS; c++) sums->feature[c] = (int)(totals[c / 2] >> 16 * (c % 2) & 0xffff) - RANGE * count;
 }
 
-// Features less `bias` lie in 64..65407. `half_lengths` is MeanShift.half_lengths along the lines.
+// Features minus `bias` lie in 64..65407. `half_lengths` is MeanShift.half_lengths along the lines.
 KERNEL filter_tiled(GLOBAL const int* RESTRICT features, Vec window, Vec start, Vec shape,
                     GLOBAL const i16* RESTRICT half_lengths, GLOBAL int* RESTRICT filtered, int bias) {
     SHARED_LARGE(Cell, tile, PLANES * CELLS);
@@ -119,7 +119,8 @@ KERNEL filter_tiled(GLOBAL const int* RESTRICT features, Vec window, Vec start, 
     const Vec tiles = vec(1, (shape.y + TILE_Y - 1) / TILE_Y, (shape.x + TILE_X - 1) / TILE_X);
     const Vec place = unravel(GROUP, tiles), halo = vec(HALO_Z, HALO_Y, HALO_X);
     const Vec origin = vec(place.z * TILE_Z, place.y * TILE_Y, place.x * TILE_X);
-    const Vec part = vec(min(TILE_Z, shape.z - origin.z), min(TILE_Y, shape.y - origin.y), min(TILE_X, shape.x - origin.x));
+    const Vec extent = vec(min(TILE_Z, shape.z - origin.z), min(TILE_Y, shape.y - origin.y),
+                           min(TILE_X, shape.x - origin.x));
 
     for (int i = THREAD; i < CELLS; i += THREADS) {
         Vec at = plus(plus(start, minus(origin, halo)), unravel(i, vec(HELD_Z, HELD_Y, HELD_X)));
@@ -144,9 +145,9 @@ KERNEL filter_tiled(GLOBAL const int* RESTRICT features, Vec window, Vec start, 
     while (ANY_LANE(more)) {
         if (more && !moving) {
             int next = ATOMIC_ADD(&taken, 1);
-            more = next < volume(part);
+            more = next < volume(extent);
             if (more) {
-                pixel = plus(unravel(next, part), halo);
+                pixel = plus(unravel(next, extent), halo);
                 u32 words[WORDS];
                 load_words(tile + ravel(pixel, vec(HELD_Z, HELD_Y, HELD_X)), words);
 #pragma unroll

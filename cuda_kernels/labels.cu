@@ -1,13 +1,14 @@
-// A core's fragments, their runs and their sums. pipeline/algorithms/run_lengths.py and sums.py describe the results.
+// The labelling of a core: its fragments, their run-length encoding and their sums.
+// pipeline/algorithms/run_lengths.py and sums.py describe the results.
 // Constants: CHANNELS, AXES, NDIM, PIXEL, VALUE_LIMBS, SQUARE_LIMBS, and the columns *_AT and WIDTH.
 //
-// `parent` is the core's flattened components. Rows are cut into words of 32 pixels. A pair of counts, of fragments and of
-// runs, travels as one u64: fragments << 32 | runs.
+// `parent` is the core's flattened components. Rows are cut into words of WORD pixels. A count of fragments and a
+// count of runs are packed in one u64: fragments << 32 | runs.
 
 #define WORD 32
 #define LIMB_BITS 23
 #define LIMB ((1 << LIMB_BITS) - 1)
-#define STACK 16  // one thread sums up to this many whole-word runs that lie on one another, to spare the atomics
+#define STACK 16  // one thread sums up to this many full-word runs in consecutive rows, to save atomic operations
 
 #if VALUE_LIMBS == 1
 typedef int Scale;
@@ -50,7 +51,8 @@ KERNEL mark_words(GLOBAL const int* RESTRICT parent, Vec core, GLOBAL u32* RESTR
     if (THREAD == THREADS - 1) group_totals[GROUP] = scan[THREAD];
 }
 
-// Give each run its fragment's number and its place (word * 32 + bit), and open each fragment's row. `sums` starts as zeros.
+// Give each run its fragment's number and its place (word * WORD + bit), and initialize each fragment's row.
+// `sums` starts as zeros.
 KERNEL write_runs(GLOBAL const int* RESTRICT parent, Vec core, Vec origin, Vec image, GLOBAL const u32* RESTRICT starts,
                   GLOBAL const u32* RESTRICT roots, GLOBAL const u64* RESTRICT before,
                   GLOBAL const u64* RESTRICT group_before, GLOBAL u32* RESTRICT values, GLOBAL u32* RESTRICT places,
@@ -64,8 +66,9 @@ KERNEL write_runs(GLOBAL const int* RESTRICT parent, Vec core, Vec origin, Vec i
     int fragment = -1;
     if (root >= 0) {
         const Vec first = unravel(root, core);
-        const int home = ravel(vec(first.z, first.y, first.x / WORD), words_of(core));
-        fragment = ((group_before[home / THREADS] + before[home]) >> 32) + POPCOUNT(roots[home] & ((1u << first.x % WORD) - 1));
+        const int root_word = ravel(vec(first.z, first.y, first.x / WORD), words_of(core));
+        fragment = ((group_before[root_word / THREADS] + before[root_word]) >> 32) +
+                   POPCOUNT(roots[root_word] & ((1u << first.x % WORD) - 1));
     }
     values[run] = fragment + 1;
     places[run] = (u32)word * WORD + bit;
@@ -90,7 +93,8 @@ FUNCTION void add_value(PIXEL pixel, Scale per_grid, i64* limbs) {
 #endif
 }
 
-// A thread for each run. `in_extended` and `in_window` are where the core starts in `filtered` and in `pixels`.
+// Add each run's pixels to its fragment's sums, with a thread for each run.
+// `in_extended` and `in_window` are where the core starts in `filtered` and in `pixels`.
 KERNEL add_runs(GLOBAL const u32* RESTRICT values, GLOBAL const u32* RESTRICT places, int runs,
                 GLOBAL const u32* RESTRICT starts, GLOBAL const int* RESTRICT parent, Vec core, Vec origin,
                 GLOBAL const int* RESTRICT filtered, Vec extended, Vec in_extended, GLOBAL const PIXEL* RESTRICT pixels,

@@ -1,10 +1,12 @@
-// The region rule. docs/algorithm.md explains why these rounds give the links of the sorted order.
+// The region rule, in rounds like those of Boruvka's algorithm. docs/algorithm.md explains why they give the same links
+// as Kruskal's algorithm, which goes through the edges in sorted order.
 // Constants: CHANNELS, AXES (2 or 3).
 //
 // A region is named by its first pixel, which indexes `nodes`. An edge's number is its index in `links`.
 //
-// Each group owns a tile of the extended box, and the stretch of `edges` that lists the tile's live edges; `counts` has their
-// number. A round is bound by scattered reads of nodes, so it matters that a node is one read and that a group's are near.
+// Each group owns a tile of the extended box, and the stretch of `edges` that lists the tile's remaining edges;
+// `counts` has their number. Scattered reads of nodes limit a round's speed, so a node is one 16-byte read, and a
+// group's nodes lie close together.
 
 #define NO_KEY (~(u64)0)
 #define HEAVY ((u64)1 << 31)
@@ -64,7 +66,7 @@ FUNCTION bool comes_before(GLOBAL const u32* weights, int other, int edge) {
     return weights[other] < min(weights[edge] + (other < edge), (u32)HEAVY);
 }
 
-// Whether an edge comes last among the four round a square of pixels. Its ends are joined before its turn.
+// Whether an edge sorts last among the four around a square of pixels. The other three then join its ends first.
 FUNCTION bool tops_a_square(GLOBAL const u32* weights, Vec shape, int pixel, int axis) {
     const int edge = pixel * AXES + axis;
 #pragma unroll
@@ -85,6 +87,7 @@ KERNEL start_nodes(GLOBAL const int* RESTRICT parent, int count, GLOBAL Node* RE
     if (ITEM < count && parent[ITEM] == ITEM) nodes[ITEM] = node;
 }
 
+// Give each region its mass. A pixel outside the box at `inside_start` is on the rim.
 KERNEL measure_regions(GLOBAL const int* RESTRICT parent, Vec shape, Vec inside_start, Vec inside_shape, int min_size,
                        GLOBAL Node* nodes) {
     if (ITEM >= volume(shape) || parent[ITEM] < 0) return;
@@ -146,7 +149,7 @@ KERNEL offer_edges(GLOBAL Edge* edges, GLOBAL int* counts, int room, GLOBAL Node
     for (int first = 0; first < count; first += THREADS) {
         Edge edge = {0, 0, 0};
         if (first + THREAD < count) edge = edges[first + THREAD];
-        MEMORY_BARRIER();  // the list closes up in place, over edges that have been read
+        MEMORY_BARRIER();  // the list is compacted in place, over edges that have been read
         if (edge.a != edge.b) {
             Node a = nodes[edge.a], b = nodes[edge.b];
             if (a.mass == 0) edge.a = a.next, a = nodes[edge.a];
@@ -181,7 +184,7 @@ KERNEL choose_edges(GLOBAL const Edge* RESTRICT edges, GLOBAL const int* RESTRIC
 }
 
 // Step 3: a region is settled if its chain of lowest edges holds `min_size` pixels. Meeting a region that another
-// thread has just settled only shortens the walk. A region that waits keeps its lowest edge; one that grew seeks anew.
+// thread has just settled only shortens the walk. A region that waits keeps its lowest edge; one that grew looks again.
 KERNEL settle_regions(GLOBAL const Edge* RESTRICT edges, GLOBAL const int* RESTRICT counts, int room, GLOBAL Node* nodes,
                       int min_size) {
     for (int e = THREAD; e < counts[GROUP]; e += THREADS) {

@@ -1,4 +1,4 @@
-// The mean and the standard deviation of one channel in a box round each pixel, from exact sums.
+// The mean and the standard deviation of one channel in a box around each pixel, from exact sums.
 // `sums` has three planes: the count of pixels that are not masked, their features, and the squares of those.
 
 KERNEL start_sums(GLOBAL const int* RESTRICT features, int count, int channel, GLOBAL i64* RESTRICT sums) {
@@ -19,7 +19,7 @@ KERNEL sum_along(GLOBAL const i64* RESTRICT sums, int items, int length, int str
     wider[p] = total;
 }
 
-// About the pixel's own feature the sums are small, so float32 loses little. A row below 0 is not wanted.
+// Relative to the pixel's own feature the sums are small, so float32 loses little. A row below 0 is not wanted.
 KERNEL write_moments(GLOBAL const int* RESTRICT features, GLOBAL const i64* RESTRICT sums, Vec window, int channel,
                      Vec start, Vec shape, int mean_row, int std_row, GLOBAL float* RESTRICT out) {
     if (ITEM >= volume(shape)) return;

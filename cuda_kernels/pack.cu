@@ -1,4 +1,4 @@
-// Final labels from runs to Zstandard frames (RFC 8878), one for each tile, so that the host only writes them out.
+// Decode run-length encoded labels, and compress each tile as a Zstandard frame (RFC 8878) that the host only writes.
 //
 // A general compressor searches for matches. In labels they are known: a pixel nearly always repeats the one above it,
 // the one before it, or one a little to the right above. The entropy tables are fixed; pipeline/backends/gpu/zstd.py
@@ -10,22 +10,22 @@
 // Write the box of `shape` at `start` in a chunk to `at` in `labels`. `table` gives each fragment's label.
 KERNEL paint_runs(GLOBAL const u32* RESTRICT starts, GLOBAL const int* RESTRICT first_runs, Vec words,
                   GLOBAL const u32* RESTRICT values, GLOBAL const u32* RESTRICT table, Vec start, Vec shape,
-                  GLOBAL u32* RESTRICT labels, Vec whole, Vec at) {
+                  GLOBAL u32* RESTRICT labels, Vec labels_shape, Vec at) {
     if (ITEM >= volume(shape)) return;
     const Vec place = unravel(ITEM, shape), from = plus(start, place);
     const int word = ravel(vec(from.z, from.y, from.x / WORD), words);
     const int run = first_runs[word] + POPCOUNT(starts[word] << (WORD - 1 - from.x % WORD)) - 1;
-    labels[ravel(plus(at, place), whole)] = table[values[run]];
+    labels[ravel(plus(at, place), labels_shape)] = table[values[run]];
 }
 
 // Take every `step`th label, and lay them out tile after tile from `first`. Past the labels' end a tile holds 0.
-KERNEL cut_tiles(GLOBAL const u32* RESTRICT labels, Vec whole, Vec step, Vec tile, Vec tiles, GLOBAL u32* RESTRICT out,
+KERNEL cut_tiles(GLOBAL const u32* RESTRICT labels, Vec labels_shape, Vec step, Vec tile, Vec tiles, GLOBAL u32* RESTRICT out,
                  int first) {
     if (ITEM >= volume(tiles) * volume(tile)) return;
     const Vec which = unravel(ITEM / volume(tile), tiles), inner = unravel(ITEM % volume(tile), tile);
     const Vec at = vec((which.z * tile.z + inner.z) * step.z, (which.y * tile.y + inner.y) * step.y,
                        (which.x * tile.x + inner.x) * step.x);
-    out[first + ITEM] = contains(whole, at) ? labels[ravel(at, whole)] : 0;
+    out[first + ITEM] = contains(labels_shape, at) ? labels[ravel(at, labels_shape)] : 0;
 }
 
 typedef struct {
@@ -62,8 +62,8 @@ FUNCTION int write_sequences(GLOBAL const u64* sequences, int count, GLOBAL cons
         const u32 offset = sequences[n] >> 32;
         const int code[3] = {literals >> 24, 31 - LEADING_ZEROS(offset), match >> 24};
 #pragma unroll
-        for (int turn = 1; turn <= 3; turn++) {
-            const int kind = turn % 3, step = transitions[((kind * CODES + code[kind]) << ACCURACY) + state[kind]];
+        for (int order = 1; order <= 3; order++) {
+            const int kind = order % 3, step = transitions[((kind * CODES + code[kind]) << ACCURACY) + state[kind]];
             state[kind] = step >> 16;
             if (n < count - 1) PUSH(step & 255, step >> 8 & 255);
         }

@@ -9,7 +9,7 @@
 #define MULTIPLY_ADD(a, b, sum) fma(a, b, sum)
 #endif
 
-// A reference's row is padded to a whole number of these.
+// A reference's row is padded to a multiple of this.
 typedef struct ALIGNED(16) { VALUE at[4]; } Quad;
 
 typedef struct {

@@ -1,4 +1,4 @@
-// The shared dialect, in OpenCL 1.2. prelude.cuh defines the same names.
+// The types and macros that the kernels are written with, for OpenCL 1.2. prelude.cuh defines the same names.
 
 #pragma OPENCL FP_CONTRACT OFF
 #ifdef cl_khr_fp64

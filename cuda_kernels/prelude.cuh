@@ -1,4 +1,4 @@
-// The shared dialect, in CUDA. prelude.cl defines the same names.
+// The types and macros that the kernels are written with, for CUDA. prelude.cl defines the same names.
 
 typedef unsigned char u8;
 typedef signed char i8;

@@ -7,31 +7,31 @@
 
 #define IS_RBF (FORMULA == 2)
 
-FUNCTION VALUE bounded(VALUE value, VALUE large) { return value == value ? fmin(fmax(value, -large), large) : 0; }
+FUNCTION VALUE bounded(VALUE value, VALUE largest) { return value == value ? fmin(fmax(value, -largest), largest) : 0; }
 
 // `sum` is a squared distance for rbf, and a dot product for the others.
-FUNCTION VALUE kernel_value(VALUE sum, VALUE gamma, VALUE coef0, int degree, VALUE large) {
+FUNCTION VALUE kernel_value(VALUE sum, VALUE gamma, VALUE coef0, int degree, VALUE largest) {
 #if FORMULA == 0
-    return bounded(sum, large);
+    return bounded(sum, largest);
 #elif FORMULA == 1
-    VALUE base = fma(gamma, bounded(sum, large), coef0), power = 1;
+    VALUE base = fma(gamma, bounded(sum, largest), coef0), power = 1;
     for (; degree; degree >>= 1, base *= base) {
         if (degree & 1) power *= base;
     }
-    return bounded(power, large);
+    return bounded(power, largest);
 #elif FORMULA == 2
-    return exp(-gamma * fmin(sum, large));
+    return exp(-gamma * fmin(sum, largest));
 #elif FORMULA == 3
-    return tanh(fma(gamma, bounded(sum, large), coef0));
+    return tanh(fma(gamma, bounded(sum, largest), coef0));
 #else
     return exp2(sum);
 #endif
 }
 
 #ifndef CLASSES
-// A thread holds columns, so that its stores join its neighbours'. A group writes `slice` rows.
+// A thread holds columns, so that neighbouring threads' stores coalesce. A group writes `slice` rows.
 KERNEL kernel_matrix(GLOBAL const Quad* RESTRICT a, int rows, int slice, GLOBAL const VALUE* RESTRICT b, int columns,
-                     int features, VALUE gamma, VALUE coef0, int degree, VALUE large, GLOBAL VALUE* RESTRICT matrix) {
+                     int features, VALUE gamma, VALUE coef0, int degree, VALUE largest, GLOBAL VALUE* RESTRICT matrix) {
     int across = (columns + POINTS * THREADS - 1) / (POINTS * THREADS);
     int group = GROUP % across, top = GROUP / across * slice;
     HeldPoints held;
@@ -41,7 +41,7 @@ KERNEL kernel_matrix(GLOBAL const Quad* RESTRICT a, int rows, int slice, GLOBAL 
         measure(&held, a, row, IS_RBF, sums);
         EACH_POINT(i) {
             int column = point_of(group, i);
-            if (column < columns) matrix[(i64)row * columns + column] = kernel_value(sums[i], gamma, coef0, degree, large);
+            if (column < columns) matrix[(i64)row * columns + column] = kernel_value(sums[i], gamma, coef0, degree, largest);
         }
     }
 }
@@ -63,7 +63,7 @@ KERNEL standardize(GLOBAL const RAW* RESTRICT raw, int count, int features, GLOB
 // The vectors of class c end at `ends[c]`. Each has a coefficient against every other class, in order.
 KERNEL predict_classes(GLOBAL const VALUE* RESTRICT points, int count, int features, GLOBAL const Quad* RESTRICT vectors,
                        GLOBAL const int* RESTRICT ends, GLOBAL const VALUE* RESTRICT coefficients,
-                       GLOBAL const VALUE* RESTRICT intercepts, VALUE gamma, VALUE coef0, int degree, VALUE large,
+                       GLOBAL const VALUE* RESTRICT intercepts, VALUE gamma, VALUE coef0, int degree, VALUE largest,
                        GLOBAL u8* RESTRICT classes) {
     HeldPoints held;
     load_points(&held, points, count, features, 1, GROUP);
@@ -82,7 +82,7 @@ KERNEL predict_classes(GLOBAL const VALUE* RESTRICT points, int count, int featu
         for (int v = own ? ends[own - 1] : 0; v < end; v++) {
             VALUE values[POINTS];
             measure(&held, vectors, v, IS_RBF, values);
-            EACH_POINT(b) values[b] = kernel_value(values[b], gamma, coef0, degree, large);
+            EACH_POINT(b) values[b] = kernel_value(values[b], gamma, coef0, degree, largest);
 #pragma unroll
             for (int o = 0; o < CLASSES - 1; o++) {
                 EACH_POINT(b) against[o][b] = fma(coefficients[v * (CLASSES - 1) + o], values[b], against[o][b]);

@@ -1,1 +1,1 @@
-"""What is computed, as plain data and steps over a back end. Nothing here knows of Dask or files."""
+"""The algorithms, as plain data and as steps that a back end runs. They use neither Dask nor files."""

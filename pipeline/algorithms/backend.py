@@ -1,4 +1,4 @@
-"""The interface between the algorithms and a device."""
+"""The interface between the algorithms and a device, and the data that crosses it."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -21,22 +21,22 @@ DeviceArray = Any  # whatever array type a back end keeps its data in
 
 @dataclass(frozen=True)
 class Features:
-    """A window on the device."""
+    """The pixels of a window and their integer features, on the device."""
 
     pixels: DeviceArray  # (z, y, x, channel), as they were read
-    values: DeviceArray  # (channel, z, y, x) of int32; MASKED in channel 0 where a pixel does not count
-    lowest: int  # over all channels of the pixels that count
+    values: DeviceArray  # (channel, z, y, x) of int32; MASKED in channel 0 where a pixel is masked
+    lowest: int  # the lowest feature, over all channels of the pixels that are not masked
     highest: int
 
 
 @dataclass(frozen=True)
 class ChunkBoxes:
-    """Where a chunk's boxes lie in the image."""
+    """The three nested boxes of a chunk, in the image's coordinates."""
 
-    image: Vec
-    window: Box
-    extended: Box
-    core: Box
+    image: Vec  # the image's shape
+    window: Box  # what is read: the extended box plus the filter's reach
+    extended: Box  # what is filtered and linked: the core plus the link halo
+    core: Box  # what is labelled: the chunk itself
 
     @property
     def inner(self) -> Box:
@@ -44,7 +44,10 @@ class ChunkBoxes:
         return self.core.within(self.extended)
 
     def inside_rim(self, axes: int) -> Box:
-        """The pixels of the extended box that have no neighbour in the image outside it, in its own coordinates."""
+        """The extended box without its rim, in its own coordinates.
+
+        The rim is the pixels that have a neighbour in the image outside the box, along the last `axes` axes.
+        """
         cut = [a >= 3 - axes for a in range(3)]
         start = vec(cut[a] and self.extended.start[a] > 0 for a in range(3))
         stop = vec(self.extended.shape[a] - (cut[a] and self.extended.stop[a] < self.image[a]) for a in range(3))
@@ -53,15 +56,19 @@ class ChunkBoxes:
 
 @dataclass(frozen=True)
 class Fragments:
-    """The connected fragments of regions in one core, numbered from 1 in raster order of their first pixel."""
+    """The fragments of one core: the connected components of the links within it.
 
-    runs: RunLengths  # of fragment numbers, 0 where masked
+    They are numbered from 1 in raster order of their first pixel.
+    """
+
+    runs: RunLengths  # each pixel's fragment number, run-length encoded; 0 where masked
     firsts: np.ndarray  # each fragment's first pixel, as a raster index in the whole image
     sums: np.ndarray  # (fragments, SumLayout.width)
     crossings: tuple[np.ndarray, ...]  # for each axis: which pixels of the core's last layer link to the next chunk
 
     @classmethod
     def masked(cls, shape: Vec, layout: SumLayout) -> "Fragments":
+        """The result for a core in which every pixel is masked."""
         starts = np.ones((*shape[:2], ceil_div(shape[2], WORD)), np.uint32)
         crossings = tuple(np.zeros(Box.of(shape).section(axis, 0).shape, bool) for axis in range(3))
         runs = RunLengths(starts, np.zeros(starts.size, np.uint32))
@@ -70,9 +77,9 @@ class Fragments:
 
 @dataclass(frozen=True)
 class Tiles:
-    """One level of a block of labels."""
+    """One pyramid level of a block of labels, and the tiles that it is stored in."""
 
-    step: Vec  # it holds every such label
+    step: Vec  # the level holds every `step`th label along each axis
     grid: Grid  # its tiles, which may reach past the block
 
 
@@ -86,11 +93,17 @@ class Packer(Protocol):
     def pack(
         self, pieces: Iterable[LabelledChunk], block: Box, levels: Sequence[Tiles], next_step: Vec | None
     ) -> tuple[list[Frames], np.ndarray | None]:
-        """Each level's tiles of uint32 labels, and every `next_step`th label as it is."""
+        """Paint a block of uint32 labels, and compress the tiles of each level.
+
+        Returns each level's frames and, if `next_step` is given, every `next_step`th label uncompressed.
+        """
 
 
 class Backend(Protocol):
-    """Every back end gives the same integers, and floats within rounding. Many threads share one."""
+    """The steps that a device computes.
+
+    Every back end gives the same integers, and the same floats within rounding. Many threads share one.
+    """
 
     device: Device
 
@@ -98,26 +111,36 @@ class Backend(Protocol):
         """An empty array in the memory that the device reads fastest."""
 
     def stream(self) -> AbstractContextManager[object]:
-        """Wait for room on the device. The calls below, and the arrays that they return, belong inside one turn."""
+        """Wait for a free stream (a queue of work on the device), and hold it for a `with` block.
 
-    def to_device(self, array: np.ndarray) -> DeviceArray: ...
+        Call the methods below, and use the device arrays that they return, only inside such a block. It raises
+        `DeviceMemoryError` if the device runs out of memory.
+        """
 
-    def to_host(self, array: DeviceArray) -> np.ndarray: ...
+    def to_device(self, array: np.ndarray) -> DeviceArray:
+        """A host array as a device array."""
 
-    def features(self, pixels: Pixels, feature_map: FeatureMap) -> Features: ...
+    def to_host(self, array: DeviceArray) -> np.ndarray:
+        """A device array as a host array."""
+
+    def features(self, pixels: Pixels, feature_map: FeatureMap) -> Features:
+        """Convert a window's pixels to integer features."""
 
     def filter(self, features: Features, box: Box, meanshift: MeanShift) -> DeviceArray:
-        """The filtered features of a box of the window, laid out like `Features.values`."""
+        """Filter a box of the window by mean shift. The result is laid out like `Features.values`."""
 
     def link(self, filtered: DeviceArray, boxes: ChunkBoxes, meanshift: MeanShift) -> DeviceArray | None:
-        """(z, y, x, axis) of uint8 for the last `meanshift.axes` axes: 1 where a pixel links to the next one.
+        """Find the links of the extended box: the edges between neighbours that are in the same region.
 
-        None if the halo is too narrow: a small region on the extended box's rim chose a link that starts in the core.
+        Returns (z, y, x, axis) of uint8 for the last `meanshift.axes` axes, with 1 where a pixel links to the next one.
+        Returns None if the halo is too narrow: a small region on the extended box's rim chose a link that starts in the
+        core.
         """
 
     def label(
         self, features: Features, filtered: DeviceArray, links: DeviceArray, boxes: ChunkBoxes, layout: SumLayout
-    ) -> Fragments: ...
+    ) -> Fragments:
+        """Label the core's fragments, and add up their pixels."""
 
     def nearest(self, points: DeviceArray, centres: np.ndarray, planar: bool) -> tuple[DeviceArray, DeviceArray]:
         """Each point's nearest centre as int32, the first in a tie, and its squared distance.
@@ -126,13 +149,13 @@ class Backend(Protocol):
         """
 
     def tally(self, points: DeviceArray, weights: DeviceArray | None, centres: np.ndarray) -> np.ndarray:
-        """The table of `algorithms.kmeans` for planar int32 points."""
+        """The cluster sums of one k-means pass over planar int32 points. `algorithms.kmeans` gives the columns."""
 
     def pixel_features(self, features: Features, box: Box, statistics: LocalStatistics) -> DeviceArray:
-        """(feature, pixel) of float32 for a box of the window; 0 where a pixel is masked."""
+        """The local statistics of a box of the window, as (feature, pixel) of float32; 0 where masked."""
 
     def kernel_matrix(self, a: np.ndarray, b: np.ndarray, kernel: Kernel) -> np.ndarray:
-        """Each row of `a` against each row of `b`. Both are float32 or both float64."""
+        """The SVM kernel of each row of `a` with each row of `b`. Both are float32 or both float64."""
 
     def predict(self, points: DeviceArray, weights: SvmWeights, dtype: np.dtype) -> np.ndarray:
-        """The class from 0, as uint8, of each column of (feature, point), computed in `dtype`."""
+        """The SVM's class, from 0 and as uint8, of each column of (feature, point), computed in `dtype`."""

@@ -20,7 +20,7 @@ from pipeline.base.limits import MAX_WINDOW
 
 @dataclass(frozen=True)
 class RegionSpec:
-    """All that decides an image's labels and sums. The chunk grid is no fragment of it."""
+    """Everything that decides an image's labels and sums. The chunk grid is not part of it."""
 
     shape: Vec
     features: FeatureMap

@@ -1,4 +1,7 @@
-"""Pixels of up to three bytes as 24-bit codes. One histogram of them stands for the image in every k-means pass."""
+"""Colour histograms: pixels of up to three bytes as 24-bit codes.
+
+k-means on such an image runs over one histogram of the codes, so its passes need not read the image again.
+"""
 
 import numpy as np
 
@@ -9,10 +12,12 @@ CODES = 2**24
 
 
 def fits(channels: int, dtype: str) -> bool:
+    """Whether a pixel fits a code."""
     return channels * np.dtype(dtype).itemsize <= 3
 
 
 def count(pixels: Pixels, histogram: np.ndarray) -> None:
+    """Add the pixels that are not masked to a histogram by code."""
     _count(*_flat(pixels), histogram)
 
 
@@ -24,7 +29,7 @@ def look_up(pixels: Pixels, table: np.ndarray) -> np.ndarray:
 
 
 def decode(codes: np.ndarray, channels: int, dtype: str) -> Pixels:
-    """One row of pixels."""
+    """The pixels that the codes stand for, as one row."""
     octets = codes.astype("<u4").view(np.uint8).reshape(-1, 4)[:, : channels * np.dtype(dtype).itemsize]
     return Pixels(octets.flatten().view(dtype).reshape(1, 1, -1, channels))
 
@@ -36,7 +41,7 @@ def _flat(pixels: Pixels) -> tuple[np.ndarray, np.ndarray]:
 
 @inline
 def _code(octets: np.ndarray, p: int) -> np.uint32:
-    """A shorter pixel repeats its last byte."""
+    """The code of pixel `p`. A pixel of under three bytes repeats its last byte."""
     last = octets.shape[1] - 1
     return np.uint32(octets[p, 0] | octets[p, min(1, last)] << 8 | octets[p, last] << 16)
 

@@ -1,4 +1,4 @@
-"""Features: the integers that pixels become before anything compares them."""
+"""Features: pixel values as fixed-point integers, in which all distances and sums are exact."""
 
 import math
 from dataclasses import dataclass
@@ -12,16 +12,17 @@ from pipeline.base.errors import UserError
 Space = Literal["luv", "scaled", "raw"]
 Range = tuple[float, float]
 
-MASKED = -(2**31)  # the first feature of a pixel that does not count
+MASKED = -(2**31)  # the first feature of a masked pixel
 CLAMP = 2**30  # back ends report a larger feature as this one, which is past every limit
+_MEDIAN_DIFFERENCE = 0.954  # of two samples of normal noise, in standard deviations
 
 
 @dataclass(frozen=True)
 class Pixels:
-    """A window of an image."""
+    """The pixel values of a window of an image, and its mask."""
 
     values: np.ndarray  # (z, y, x, channel), C-contiguous, in native byte order
-    valid: np.ndarray | None = None  # (z, y, x) of bool; None when every pixel counts
+    valid: np.ndarray | None = None  # (z, y, x) of bool, False where masked; None when no pixel is masked
 
 
 @dataclass(frozen=True)
@@ -35,19 +36,21 @@ class FeatureMap:
     channels: int
     steps_per_unit: float
     limit: int  # the largest magnitude of a feature, in steps
-    ranges: tuple[Range, ...] | None = None  # `scaled` alone: the values that become 0 and 100
+    ranges: tuple[Range, ...] | None = None  # for `scaled` only: the values that become 0 and 100
 
     @property
     def offsets(self) -> np.ndarray:
+        """For each channel, the pixel value that becomes feature 0."""
         return np.array([low for low, _ in self.ranges]) if self.ranges else np.zeros(self.channels)
 
     @property
     def gains(self) -> np.ndarray:
+        """For each channel, the feature steps in one unit of pixel value."""
         units = [100 / (high - low) for low, high in self.ranges] if self.ranges else [1.0] * self.channels
         return np.array(units) * self.steps_per_unit
 
     def check(self, lowest: int, highest: int) -> None:
-        """Refuse features whose sums would not be exact."""
+        """Raise `UserError` if a feature is past the limit, so that sums would not be exact."""
         if max(-lowest, highest) > self.limit:
             raise UserError(
                 f"a pixel's feature is past the limit of {self.limit / self.steps_per_unit:.6g} units: "
@@ -55,7 +58,7 @@ class FeatureMap:
             )
 
     def to_pixels(self, features: np.ndarray, dtype: np.dtype) -> np.ndarray:
-        """Features, channel first, back in the image's own colours and type. Masked pixels become 0."""
+        """Convert features, channel first, back to the image's own colours and type. Masked pixels become 0."""
         if self.space == "luv":
             values = luv.to_rgb(features / self.steps_per_unit)
         else:
@@ -68,13 +71,14 @@ class FeatureMap:
 def automatic_range(values: np.ndarray, differences: np.ndarray, channels: int) -> Range:
     """One channel's range, from its sampled values and the absolute differences of x-neighbours among them.
 
-    The floor of 20 sigma times the root of `channels` keeps noise from shattering an empty channel.
+    The range spans at least 20 standard deviations of the noise times the square root of `channels`, so that the noise
+    of an empty channel does not break the image into tiny regions.
     """
     low, high = np.percentile(values.astype(np.float64), [0.1, 99.9])
-    noise = float(np.median(differences)) / 0.954 if differences.size else 0.0
+    noise = float(np.median(differences)) / _MEDIAN_DIFFERENCE if differences.size else 0.0
     if values.dtype.kind != "f":
         noise = max(noise, 0.5)
     span = max(high - low, 20 * noise * math.sqrt(channels))
-    # Only floats without noise get this far with no span: a few objects on a flat ground, or no objects at all.
+    # Only floats without noise get this far with no span: a few objects on a flat background, or no objects at all.
     span = span or float(values.max()) - float(values.min()) or max(abs(low), 1.0)
     return float(low), float(low + span)

@@ -1,4 +1,4 @@
-"""The integer features of k-means and of an SVM over pixels. Their step follows the feature range, not mean shift."""
+"""The fixed-point features of k-means and of an SVM over pixels. Their step depends on the feature range alone."""
 
 import dataclasses
 import math
@@ -13,15 +13,19 @@ STEPS = 256  # in a unit of L*u*v*, in a hundredth of a channel's range, or in a
 
 @dataclass(frozen=True)
 class FixedPoint:
-    """A feature in its own units is `origin + steps * step`."""
+    """A fixed-point scale: a feature in its own units is `origin + steps * step`."""
 
-    pixels: FeatureMap  # gives the steps
+    pixels: FeatureMap  # converts pixel values to steps
     origin: tuple[float, ...]
     step: float
 
     @classmethod
     def of(cls, space: Space, channels: int, ranges: tuple[Range, ...] | None) -> "FixedPoint":
-        """With `ranges`, raw features get the power of two that gives the widest range the steps of a scaled one."""
+        """The scale of a feature space.
+
+        Raw features with `ranges` get a step that is a power of two, and that gives the widest range about as many
+        steps as a scaled range has.
+        """
         origin, unit = (0.0,) * channels, 1.0
         if space == "raw" and ranges:
             widest = max(max(high - low, abs(low) * 2.0**-40) for low, high in ranges)
@@ -31,7 +35,7 @@ class FixedPoint:
         return cls(FeatureMap(space, channels, STEPS, CLAMP - 1, ranges), origin, unit / STEPS)
 
     def exact_for(self, squares: int, terms: int) -> "FixedPoint":
-        """With the limit under which int64 holds a sum of so many squared differences, or of so many features."""
+        """A copy with a limit at which int64 holds a sum of `squares` squared differences, or of `terms` features."""
         limit = min(CLAMP - 1, math.isqrt((2**63 - 1) // squares) // 2, (2**63 - 1) // terms)
         return dataclasses.replace(self, pixels=dataclasses.replace(self.pixels, limit=limit))
 
@@ -40,4 +44,5 @@ class FixedPoint:
         return np.floor((features - self.origin) / self.step + 0.5)
 
     def to_units(self, steps: np.ndarray) -> np.ndarray:
+        """Steps, channel last, as features in their own units."""
         return steps * self.step + self.origin

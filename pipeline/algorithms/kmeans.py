@@ -1,8 +1,9 @@
-"""Global Lloyd in integers, over points that come in parts.
+"""k-means by Lloyd's algorithm in integers, over points that are divided into sets.
 
 Features and centres are integers, distances are exact, and a mean rounds half up. A pass over the points gives a table
-with a row of int64 for each cluster: its weight; its squared distances, in limbs; the sums of its features. Tables add
-up in any order, so the result depends on neither the parts nor the device.
+with a row of int64 for each cluster: its weight; its sum of squared distances, in limbs (groups of bits that are summed
+separately, so that none overflows); the sums of its features. Tables add up in any order, so the result depends on
+neither the sets nor the device.
 """
 
 import math
@@ -20,20 +21,20 @@ if TYPE_CHECKING:
     from pipeline.algorithms.backend import Backend, DeviceArray
 
 LIMBS, LIMB_BITS = 3, 21  # a weight of 2**40 times a limb fits int64
-SUMS_AT = 1 + LIMBS
+SUMS_AT = 1 + LIMBS  # the table's first column of feature sums
 SAMPLE = 2**15  # points that the first centres are chosen from
 
 
 @dataclass(frozen=True)
 class PointSet:
-    """One part of the points, on a device."""
+    """One set of the points, on a device."""
 
-    features: "DeviceArray"  # int32 with the channel first, and MASKED in channel 0 where a point does not count
+    features: "DeviceArray"  # int32 with the channel first, and MASKED in channel 0 where a point is masked
     weights: "DeviceArray | None"  # int64; None where all are 1
-    numbers: Callable[[], np.ndarray]  # for each point, a number that no other has, whichever part it is in
+    numbers: Callable[[], np.ndarray]  # for each point, a number that is unique among all sets
 
 
-# Given a step for one part and a way to combine two of its results, it gives the result for all parts.
+# A map-reduce over all sets. It takes a function of one set, and a function that combines two results.
 Fold = Callable[[Callable[["Backend", PointSet], Any], Callable[[Any, Any], Any]], Any]
 
 
@@ -48,6 +49,7 @@ class Sample:
 
     @classmethod
     def draw(cls, backend: "Backend", points: PointSet, seed: int) -> "Sample":
+        """The sample of one set. The samples of all sets add up to the sample of all points."""
         features, numbers = _on_host(backend, points), points.numbers()
         weights = np.ones(len(numbers), np.int64) if points.weights is None else backend.to_host(points.weights)
         places = np.flatnonzero(features[0] != MASKED)
@@ -65,12 +67,12 @@ class Sample:
 
 
 def first_centres(fold: Fold, clusters: int, seed: int) -> np.ndarray:
-    """Greedy k-means++ on a sample. Where it has too few distinct points, the last centre is repeated."""
+    """The initial centres, by greedy k-means++ on a sample. With too few distinct points, the last centre repeats."""
     sample = fold(partial(Sample.draw, seed=seed), Sample.__add__)
     points, weights = sample.features.astype(np.int64), sample.weights.astype(np.float64)
     if not len(points):
         return np.zeros((clusters, points.shape[1]), np.int64)
-    if len(points) == SAMPLE:  # a light point stands for those that were left out
+    if len(points) == SAMPLE:  # a point of low weight also stands for those that were left out
         weights = np.maximum(weights, 2.0**63 / max(sample.keys[-1], 1))
     trials = 2 + int(math.log(clusters))
     draws = (priorities(np.arange(clusters * trials), ~seed) >> 10).reshape(clusters, trials) / 2.0**53
@@ -94,23 +96,25 @@ def first_centres(fold: Fold, clusters: int, seed: int) -> np.ndarray:
 
 
 def tally(fold: Fold, centres: np.ndarray) -> np.ndarray:
+    """The table of one pass over all points."""
     return fold(partial(_tally, centres=centres), np.add)
 
 
 def inertia(table: np.ndarray) -> int:
+    """The sum of the squared distances of all points from their centres."""
     return sum(int(table[:, 1 + limb].sum()) << limb * LIMB_BITS for limb in range(LIMBS))
 
 
 def lloyd(fold: Fold, centres: np.ndarray) -> Iterator[np.ndarray]:
-    """The centres after each pass that moves one.
+    """Run Lloyd's algorithm, and yield the centres after each pass that moves one.
 
     In each pass the first empty cluster, if there is one, moves to the point that lies farthest from its centre.
     """
     while True:
         table = tally(fold, centres)
         weights = np.maximum(table[:, :1], 1)
-        means, rests = np.divmod(table[:, SUMS_AT:], weights)
-        moved = np.where(table[:, :1] > 0, means + (2 * rests >= weights), centres)
+        means, remainders = np.divmod(table[:, SUMS_AT:], weights)
+        moved = np.where(table[:, :1] > 0, means + (2 * remainders >= weights), centres)
         empty = np.flatnonzero(table[:, 0] == 0)
         if len(empty) and inertia(table):
             moved[empty[0]] = fold(partial(_farthest, centres=centres), max)[1:]
@@ -121,7 +125,7 @@ def lloyd(fold: Fold, centres: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def dark_to_light(centres: np.ndarray, table: np.ndarray, lightness_first: bool) -> np.ndarray:
-    """Sorted by L*, or else by the sum of the features. A cluster with no points becomes a copy of the lightest."""
+    """The centres sorted by L*, or else by the sum of their features. An empty cluster copies the lightest centre."""
     used = centres[table[:, 0] > 0]
     if not len(used):
         return centres
@@ -139,7 +143,7 @@ def _tally(backend: "Backend", points: PointSet, centres: np.ndarray) -> np.ndar
 
 
 def _farthest(backend: "Backend", points: PointSet, centres: np.ndarray) -> tuple[int, ...]:
-    """The largest distance, and then the features, which settle a tie."""
+    """The largest distance of a point from its centre, followed by that point's features, which break a tie."""
     features = _on_host(backend, points)
     distances = backend.to_host(backend.nearest(points.features, centres, planar=True)[1])
     distances = np.where(features[0] == MASKED, -1, distances)

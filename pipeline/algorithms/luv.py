@@ -1,4 +1,4 @@
-"""8-bit sRGB and CIE L*u*v* (D65): the integer tables that every back end converts with, and the way back.
+"""Conversion between 8-bit sRGB and CIE L*u*v* (D65). Every back end converts to L*u*v* with these integer tables:
 
     linear = LINEAR[value]                                          20 fraction bits
     X, Y, Z = MATRIX @ linear >> 12                                 24 fraction bits
@@ -17,6 +17,7 @@ _SLOPE = (29 / 3) ** 3
 
 
 def unrounded_tables() -> tuple[np.ndarray, np.ndarray]:
+    """LINEAR and LIGHTNESS before they are rounded to integers."""
     level = np.arange(256) / 255
     linear = np.where(level <= 0.04045, level / 12.92, ((level + 0.055) / 1.055) ** 2.4)
     luminance = np.arange(4098) / 4096
@@ -31,6 +32,7 @@ WHITE = (np.array([4 * _X, 9 * _Y]) << 24) // (_X + 15 * _Y + 3 * _Z)
 
 
 def gain(steps_per_unit: float) -> int:
+    """The fixed-point factor that turns L*u*v* values into feature steps."""
     return round(steps_per_unit * 2**20)
 
 

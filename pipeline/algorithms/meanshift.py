@@ -10,7 +10,8 @@ import numpy as np
 
 from pipeline.base.geometry import Vec, ceil_div, vec
 
-SUBPIXELS = 16  # positions and radii are in 1/16 pixel
+SUBPIXEL_BITS = 4
+SUBPIXELS = 2**SUBPIXEL_BITS  # positions and radii are in 1/16 pixel
 RANGE_STEPS = 64  # feature steps in one range radius
 MAX_ITERATIONS = 100
 CONVERGED = 2  # a centre stops when the squares of its changes sum to this or less
@@ -19,29 +20,33 @@ NARROW_SPAN = 65_000  # features no further apart than this fit 16 bits, with ro
 
 @dataclass(frozen=True)
 class MeanShift:
+    """The integer settings of the filter, and of the rule that groups filtered pixels into regions."""
+
     axes: int  # windows and edges span the last 2 or 3 axes
-    radii: Vec  # in 1/16 pixel; 1 along z where windows are flat
+    radii: Vec  # in 1/16 pixel; 1 along z where `axes` is 2
     link_weight: int  # an edge whose squared feature distance is under this is a link
-    min_size: int
+    min_size: int  # a region of fewer pixels joins a neighbour
 
     @classmethod
     def from_radii(
         cls, spatial_radii: Sequence[float], range_radius: float, link_radius: float | None, min_size: int
     ) -> "MeanShift":
+        """Round the user's settings. Spatial radii are in pixels, and the other two in feature units."""
         axes = len(spatial_radii)
         if link_radius is None:
-            share = Fraction(1, 2 if axes == 2 else 4)
+            ratio = Fraction(1, 2 if axes == 2 else 4)
         else:
-            share = Fraction(str(link_radius)) / Fraction(str(range_radius))
+            ratio = Fraction(str(link_radius)) / Fraction(str(range_radius))
         radii = vec(max(1, math.floor(radius * SUBPIXELS + 0.5)) for radius in spatial_radii)
-        return cls(axes, radii, min(math.ceil((share * RANGE_STEPS) ** 2), 2**63 - 1), min_size)
+        return cls(axes, radii, min(math.ceil((ratio * RANGE_STEPS) ** 2), 2**63 - 1), min_size)
 
     def along_axes(self, pixels: int) -> Vec:
+        """A margin of `pixels` along each axis that windows span, and of 0 along the other."""
         return vec([pixels] * self.axes, fill=0)
 
     @property
     def reach(self) -> Vec:
-        """How far the pixels lie that can affect a filtered pixel: two radii of drift, and one of window."""
+        """The distance within which a pixel can affect a filtered pixel: two radii of drift, and one of window."""
         return vec((ceil_div(3 * radius, SUBPIXELS) + 1 for radius in self.radii[-self.axes :]), fill=0)
 
     @property
@@ -51,7 +56,7 @@ class MeanShift:
 
     @property
     def ellipsoid(self) -> tuple[Vec, int]:
-        """Weights and a bound: an offset d, in 1/16 pixel, is in the window if sum(weights * d**2) < bound."""
+        """The window as weights and a bound: it holds an offset d, in 1/16 pixel, if sum(weights * d**2) < bound."""
         common = math.lcm(*self.radii)
         return vec((common // radius) ** 2 for radius in self.radii), common**2
 

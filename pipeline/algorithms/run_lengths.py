@@ -1,4 +1,4 @@
-"""A chunk's labels as runs along x: few bytes to copy from a device, and any box of them is quick to paint."""
+"""Run-length encoding of a chunk's labels along x. It is small to copy from a device, and any box decodes quickly."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +13,9 @@ WORD = 32  # pixels in a word of `starts`
 
 @dataclass(frozen=True)
 class RunLengths:
-    starts: np.ndarray  # (z, y, word) of uint32: a bit for each pixel that starts a run. A word's first pixel does.
+    """A run-length encoded array. Each row is cut into words of `WORD` pixels, and no run crosses a word's end."""
+
+    starts: np.ndarray  # (z, y, word) of uint32: a set bit for each pixel that starts a run
     values: np.ndarray  # each run's value, in raster order
 
     @cached_property
@@ -22,13 +24,15 @@ class RunLengths:
         return _count_before(np.bitwise_count(self.starts).reshape(-1)).reshape(self.starts.shape)
 
     def lookup(self, table: np.ndarray) -> "RunLengths":
+        """The same runs, with each value replaced by its entry in `table`."""
         return RunLengths(self.starts, table.take(self.values))
 
     def paint(self, box: Box, out: np.ndarray, at: Box) -> None:
-        """Write the values of `box` into the box `at` of `out`."""
+        """Decode the values of `box` into the box `at` of `out`."""
         _paint(self.starts, self.first_runs, self.values, box.start, box.shape, out, at.start)
 
     def read(self, box: Box) -> np.ndarray:
+        """Decode the values of `box` into a new array."""
         out = np.empty(box.shape, self.values.dtype)
         self.paint(box, out, Box.of(box.shape))
         return out
@@ -36,16 +40,16 @@ class RunLengths:
 
 @dataclass(frozen=True)
 class LabelledChunk:
-    """A chunk once its regions have their numbers."""
+    """A chunk's fragments with the final label of each."""
 
     box: Box
     runs: RunLengths  # of fragment numbers
-    labels: np.ndarray  # of each fragment, after the 0 of masked pixels
+    labels: np.ndarray  # indexed by fragment number; entry 0, for masked pixels, is 0
 
 
 @jit
 def _count_before(counts: np.ndarray) -> np.ndarray:
-    """NumPy's `cumsum` would hold the GIL."""
+    """The exclusive prefix sum. NumPy's `cumsum` would hold the GIL."""
     before, total = np.empty(len(counts), np.int32), 0
     for word in range(len(counts)):
         before[word] = total

@@ -6,7 +6,7 @@ from pipeline.base.geometry import Box, Vec
 
 
 def raster_indices(box: Box, shape: Vec) -> np.ndarray:
-    """The numbers of a box's pixels in the whole image."""
+    """The raster indices of a box's pixels in an image of `shape`."""
     z, y, x = np.ogrid[box.slices]
     return (z * shape[1] + y) * shape[2] + x
 
@@ -27,16 +27,16 @@ def _mix(state: np.ndarray) -> np.ndarray:
 
 
 def lowest(keys: np.ndarray, numbers: np.ndarray, count: int) -> np.ndarray:
-    """The places of the `count` lowest keys, in order. The lower number wins a tie."""
+    """The indices of the `count` lowest keys, in order. The lower number wins a tie."""
     near = np.arange(len(keys)) if len(keys) <= count else np.flatnonzero(keys <= np.partition(keys, count)[count])
     return near[np.lexsort((numbers[near], keys[near]))[:count]]
 
 
 def round_robin(groups: np.ndarray, keys: np.ndarray, count: int) -> np.ndarray:
-    """The places of `count` items, taken from each group in turn, and within a group by key.
+    """The indices of `count` items, taken from the groups in rotation, and within a group by key.
 
-    Taking them from parts of the items, and then from all that the parts gave, comes to the same.
+    The result is the same if it is first applied to subsets of the items, and then to all that they gave.
     """
     order = np.lexsort((keys, groups))
-    turns = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
-    return order[np.lexsort((keys[order], turns))[:count]]
+    ranks = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
+    return order[np.lexsort((keys[order], ranks))[:count]]

@@ -1,8 +1,8 @@
 """A region's integer sums, and the one function that turns them into table columns.
 
 A region is a row of int64: size; coordinate sums; feature sums; value sums; sums of squared values; lowest
-coordinates; highest coordinates. Each pixel's value and square are cut into limbs of 23 bits that are summed apart, so
-2**40 pixels overflow none, and merging is plain addition in any order.
+coordinates; highest coordinates. Each pixel's value and square are cut into limbs (groups of 23 bits) that are summed
+separately, so 2**40 pixels overflow none, and rows merge exactly in any order.
 """
 
 import math
@@ -17,7 +17,7 @@ LIMB_BITS = 23
 
 @dataclass(frozen=True)
 class SumLayout:
-    """Which column of a region's row holds what."""
+    """The columns of a region's row of sums. Each property `*_at` is the first column of a group."""
 
     ndim: int
     value_limbs: int
@@ -26,6 +26,7 @@ class SumLayout:
 
     @classmethod
     def choose(cls, ndim: int, dtype: np.dtype, features: FeatureMap) -> "SumLayout":
+        """The layout with enough limbs for a pixel type."""
         if dtype.itemsize <= 2:
             return cls(ndim, 1, dtype.itemsize, (1.0,) * features.channels)
         # The finest grid on which every value with a legal feature fits two limbs.
@@ -63,7 +64,7 @@ class SumLayout:
         return self.highest_at + self.ndim
 
     def columns(self, sums: np.ndarray, steps_per_unit: float) -> dict[str, np.ndarray]:
-        """The table's columns, but for `label`. `sums` is (width, regions)."""
+        """The region table's columns, except `label`. `sums` is (width, regions)."""
         size = sums[0]
         axes = list(enumerate("zyx"[-self.ndim :]))
         table = {"size": size}
@@ -71,13 +72,13 @@ class SumLayout:
         table |= {f"min_{name}": sums[self.lowest_at + a] for a, name in axes}
         table |= {f"max_{name}": sums[self.highest_at + a] for a, name in axes}
         table |= {f"mode_{c}": sums[self.features_at + c] / size / steps_per_unit for c in range(self.channels)}
-        spreads = {}
+        stds = {}
         for c, grid in enumerate(self.grids):
             values = sums[self.values_at + c * self.value_limbs :][: self.value_limbs]
             squares = sums[self.squares_at + c * self.square_limbs :][: self.square_limbs]
-            mean, spread = _moments(size, values, squares)
-            table[f"mean_{c}"], spreads[f"std_{c}"] = mean * grid, spread * grid
-        return table | spreads
+            mean, std = _moments(size, values, squares)
+            table[f"mean_{c}"], stds[f"std_{c}"] = mean * grid, std * grid
+        return table | stds
 
 
 def _join(limbs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -93,7 +94,7 @@ def _moments(size: np.ndarray, values: np.ndarray, squares: np.ndarray) -> tuple
     total, total_wrapped = _join(values)
     square, square_wrapped = _join(squares)
     mean = total / size
-    # About an integer near the mean the squares are small, so arithmetic modulo 2**64 gives them exactly.
+    # Around an integer near the mean the squares are small, so arithmetic modulo 2**64 gives them exactly.
     pivot = np.rint(mean).astype(np.int64)
     rest = total_wrapped - size * pivot
     scatter = square_wrapped - pivot * (total_wrapped + rest) - rest * (rest / size)

@@ -12,6 +12,8 @@ HEADROOM = 2.0**-32  # in a prediction, kernel values are clamped this far below
 
 @dataclass(frozen=True)
 class Kernel:
+    """An SVM's kernel function and its parameters."""
+
     name: KernelName
     gamma: float
     coef0: float
@@ -19,6 +21,7 @@ class Kernel:
 
     @property
     def formula(self) -> int:
+        """The kernel's number in compiled code."""
         return KERNELS.index(self.name)
 
     def arguments(self, dtype: np.dtype, headroom: float = 1) -> tuple[Any, Any, int, Any]:
@@ -30,23 +33,25 @@ class Kernel:
 
 @dataclass(frozen=True)
 class SvmWeights:
-    """Each pair of classes has a vote, which goes to the lower class if its decision is above 0. The first class with
-    the most votes wins. Pairs are in the order (0, 1), (0, 2), ... (1, 2), ...
+    """A fitted one-against-one SVM.
+
+    Each pair of classes has a vote, which goes to the lower class if its decision value is above 0. The first class
+    with the most votes wins. Pairs are in the order (0, 1), (0, 2), ... (1, 2), ...
     """
 
     kernel: Kernel
     offsets: np.ndarray  # a point is standardized as (features - offsets) / scales
     scales: np.ndarray
     vectors: np.ndarray  # (vector, feature), standardized, class by class
-    counts: np.ndarray  # of each class's vectors
+    counts: np.ndarray  # the number of support vectors of each class
     coefficients: np.ndarray  # (vector, class - 1): a vector's weight against each other class, in order
     intercepts: np.ndarray  # for each pair
 
     @classmethod
     def of(cls, svc: Any, offsets: np.ndarray, scales: np.ndarray) -> "SvmWeights":
-        """From a fitted `sklearn.svm.SVC` whose gamma is a number."""
+        """The weights of a fitted `sklearn.svm.SVC` whose gamma is a number."""
         kernel = Kernel(svc.kernel, float(svc.gamma), float(svc.coef0), int(svc.degree))
-        sign = -1 if len(svc.classes_) == 2 else 1  # scikit-learn turns libsvm's sign round for two classes
+        sign = -1 if len(svc.classes_) == 2 else 1  # scikit-learn reverses libsvm's sign for two classes
         vectors, counts, coefficients = svc.support_vectors_, svc.n_support_, sign * svc.dual_coef_.T
         if kernel.name == "linear":  # a class's vectors add up to one against each other class
             others = len(counts) - 1
@@ -57,4 +62,5 @@ class SvmWeights:
 
     @property
     def ends(self) -> np.ndarray:
+        """For each class, the index after its last support vector."""
         return np.cumsum(self.counts, dtype=np.int32)

@@ -1,4 +1,4 @@
-"""Let the last tasks of a stage use the threads that have no task left."""
+"""A parallel loop that lets the last tasks of a stage use the worker's idle threads."""
 
 import threading
 from collections import deque
@@ -8,17 +8,21 @@ from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
-_current: ContextVar["IdleThreads"] = ContextVar("crew")
+_current: ContextVar["IdleThreads"] = ContextVar("idle_threads")
 
 
 class IdleThreads:
-    """Counts how many of a worker's threads are idle. A task never waits for a helper: the helper gives way."""
+    """The count of a worker's idle threads, which `parallel_for` borrows as helpers.
+
+    A new task never waits for a helper. The count goes below 0, and a helper stops after its current item.
+    """
 
     def __init__(self, threads: int) -> None:
         self.threads = self.idle = threads
         self._lock = threading.Lock()
 
     def run(self, task: Callable[..., Any], *arguments: Any) -> Any:
+        """Run a task on this thread, which is counted as busy meanwhile."""
         token = _current.set(self)
         self.add_idle(-1)
         try:
@@ -28,10 +32,12 @@ class IdleThreads:
             _current.reset(token)
 
     def add_idle(self, threads: int) -> None:
+        """Change the count of idle threads."""
         with self._lock:
             self.idle += threads
 
     def borrow(self, most: int) -> int:
+        """Take up to `most` idle threads. Returns how many were taken."""
         with self._lock:
             lent = max(min(self.idle, most), 0)
             self.idle -= lent
@@ -39,9 +45,9 @@ class IdleThreads:
 
 
 def parallel_for(work: Callable[[Any], None], items: Iterable[Any]) -> None:
-    """Call `work` on each item, in any order. In a crew's task, a helper joins in for each idle thread.
+    """Call `work` on each item, in any order. Inside `IdleThreads.run`, each idle thread helps.
 
-    No item is None, and each is quick, since a helper only gives way between two of them.
+    No item may be None. Each should be quick, since a helper can only stop between two items.
     """
     idle_threads, waiting = _current.get(None) or IdleThreads(0), deque(items)
 

@@ -1,4 +1,4 @@
-"""How loops on the host are compiled, with numba."""
+"""The decorators that compile host loops with numba."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import numba
 
 
 def jit(function: Callable[..., Any]) -> Any:
-    """Compile with numba: free of the GIL, and cached on disk where there is a folder to write to."""
+    """Compile a function with numba. It releases the GIL, and is cached on disk where there is a folder to write to."""
     try:
         return numba.njit(function, nogil=True, cache=True, error_model="numpy")
     except RuntimeError:  # a read-only install with a read-only home

@@ -158,13 +158,13 @@ def test_tallies_are_exact(backend, features, weighted):
         table = backend.tally(backend.to_device(planar), backend.to_device(weights) if weighted else None, centres)
     points, weights = points[40:], weights[40:]
     distances = squared_distances(points, centres)
-    configs_of = (distances.argmin(axis=1) == np.arange(6)[:, None]) * weights
-    assert np.array_equal(table[:, 0], configs_of.sum(axis=1))
-    assert np.array_equal(table[:, kmeans.SUMS_AT :], configs_of @ points)
+    memberships = (distances.argmin(axis=1) == np.arange(6)[:, None]) * weights
+    assert np.array_equal(table[:, 0], memberships.sum(axis=1))
+    assert np.array_equal(table[:, kmeans.SUMS_AT :], memberships @ points)
     assert kmeans.inertia(table) == sum(int(d) * int(w) for d, w in zip(distances.min(axis=1), weights, strict=True))
 
 
-def test_local_means_and_deviations_match_numpy(backend):
+def test_local_means_and_standard_deviations_match_numpy(backend):
     rng = np.random.default_rng(0)
     values, valid = rng.integers(60000, 60010, (4, 9, 11, 2)).astype(np.uint16), rng.random((4, 9, 11)) > 0.2
     boxes = (

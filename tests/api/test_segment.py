@@ -108,6 +108,6 @@ def test_an_unknown_voxel_size_is_warned_of(tmp_path, caplog):
     assert "the voxel size is unknown" in caplog.text
 
 
-def test_the_sample_stack_gives_its_balls_and_the_ground(tmp_path):
+def test_the_sample_stack_gives_its_balls_and_the_background(tmp_path):
     changes = [("output.path", str(tmp_path / "out")), ("cluster.dashboard", None)]
     assert pipeline.run(load_config(ROOT / "configs" / "stack.yaml", changes)).summary["regions"] == 61

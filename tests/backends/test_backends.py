@@ -114,7 +114,7 @@ def test_opencl_keeps_within_a_small_devices_limits(monkeypatch):
     )
     image, valid = patches(rng, (50, 70), 3, np.int32, 0, 800), holes(rng, (50, 70))
     check_filter(backend, image, valid, (5, 5))
-    assert np.array_equal(parts_of(backend, image, valid, 9)[0], oracles.regions(image.astype(int), valid, 32, 9))
+    assert np.array_equal(fragments_of(backend, image, valid, 9)[0], oracles.regions(image.astype(int), valid, 32, 9))
     assert {program.threads for program in programs} == {64}
     assert 0 < max(program.shared_bytes for program in programs) < 32 * 1024
 
@@ -213,14 +213,14 @@ def test_filter_is_near_the_textbook_filter_on_tissue(backend, he_crop):
     assert np.linalg.norm(filtered[rows, columns] * 6.5 / 64 - modes, axis=1).mean() < 0.4
 
 
-def parts_of(backend, image, valid, min_size):
+def fragments_of(backend, image, valid, min_size):
     """Label an image in one piece, with a window so small that the filter changes nothing."""
     meanshift = MeanShift.from_radii((0.5,) * valid.ndim, 1, None, min_size)
     feature_map = raw(image.shape[-1])
     layout = SumLayout.choose(valid.ndim, image.dtype, feature_map)
     spec = RegionSpec(vec(valid.shape), feature_map, meanshift, layout)
-    parts, _ = segment_chunk(backend, spec, Box.of(valid.shape), lambda _: window(image, valid))
-    return parts.runs.read(Box.of(valid.shape)).reshape(valid.shape), parts, layout
+    fragments, _ = segment_chunk(backend, spec, Box.of(valid.shape), lambda _: window(image, valid))
+    return fragments.runs.read(Box.of(valid.shape)).reshape(valid.shape), fragments, layout
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -232,9 +232,9 @@ def test_regions_equal_the_sorted_rule(backend, seed):
     image = (rng.integers(0, levels, (*shape, 3)) * spacing).astype(np.int32)
     valid = holes(rng, shape) if seed % 2 else np.ones(shape, bool)
     min_size = int(rng.choice([1, 2, 5, 20, 300]))
-    labels, parts, _ = parts_of(backend, image, valid, min_size)
+    labels, fragments, _ = fragments_of(backend, image, valid, min_size)
     assert np.array_equal(labels, oracles.regions(image.astype(int), valid, 32 if len(shape) == 2 else 16, min_size))
-    assert np.array_equal(labels.reshape(-1)[parts.firsts], np.arange(1, labels.max() + 1))
+    assert np.array_equal(labels.reshape(-1)[fragments.firsts], np.arange(1, labels.max() + 1))
 
 
 @pytest.mark.parametrize(
@@ -246,8 +246,8 @@ def test_sums_give_the_oracle_table(backend, dtype, low, high):
     image[5:45, 20:] = image[5, 20]
     valid = np.ones((50, 100), bool)
     valid[20, 50] = False
-    labels, parts, layout = parts_of(backend, image, valid, 6)
-    columns = layout.columns(parts.sums.T, 1.0)
+    labels, fragments, layout = fragments_of(backend, image, valid, 6)
+    columns = layout.columns(fragments.sums.T, 1.0)
     expected = oracles.table(labels, oracles.linear_features(image, 64), image, 64)
     assert set(columns) == set(expected) - {"label"}
     for name, column in columns.items():

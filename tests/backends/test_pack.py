@@ -22,9 +22,9 @@ def piece_of(labels, box):
     depth, height, width = box.shape
     bits = np.zeros((depth, height, -(-width // 32) * 32), np.uint8)
     bits[..., :width] = 1
-    table, parts = np.unique(labels[box.slices], return_inverse=True)
+    table, fragments = np.unique(labels[box.slices], return_inverse=True)
     starts = np.packbits(bits, axis=-1, bitorder="little").view(np.uint32)
-    return LabelledChunk(box, RunLengths(starts, parts.astype(np.uint32).ravel()), table)
+    return LabelledChunk(box, RunLengths(starts, fragments.astype(np.uint32).ravel()), table)
 
 
 def stripes(rng, shape):
@@ -62,9 +62,9 @@ def test_frames_decode_to_the_tiles_of_each_level(gpu, kind, shape, tile):
     for (dz, dy, dx), found in zip(steps, frames, strict=True):
         sampled, expected = labels[::dz, ::dy, ::dx], {}
         for number in grid.overlapping(Box.of(sampled.shape)):
-            part = sampled[grid.box(number).slices]
-            if part.any():
-                expected[number] = np.pad(part, [(0, a - b) for a, b in zip(tile, part.shape, strict=True)]).tobytes()
+            cut = sampled[grid.box(number).slices]
+            if cut.any():
+                expected[number] = np.pad(cut, [(0, a - b) for a, b in zip(tile, cut.shape, strict=True)]).tobytes()
         assert {number: imagecodecs.zstd_decode(frame) for number, frame in found.items()} == expected
 
 

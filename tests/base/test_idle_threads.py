@@ -12,12 +12,12 @@ from pipeline.backends.cpu import filter as cpu_filter
 from pipeline.base.idle_threads import IdleThreads, parallel_for
 from tests.support.images import patches
 
-PATIENCE = 60
+TIMEOUT = 60
 
 
 def threads_used(run, items=40, together=1):
-    """The first items end only once so many threads hold one each."""
-    done, meeting = {}, threading.Barrier(together, timeout=PATIENCE)
+    """The threads that ran a loop. Its first `together` items wait until each has a thread of its own."""
+    done, meeting = {}, threading.Barrier(together, timeout=TIMEOUT)
 
     def work(item):
         if item < together:
@@ -30,7 +30,7 @@ def threads_used(run, items=40, together=1):
     return set(done.values())
 
 
-def test_outside_a_crew_the_caller_does_it_all():
+def test_outside_a_workers_task_the_caller_does_every_item():
     assert threads_used(lambda task, *arguments: task(*arguments)) == {threading.get_ident()}
 
 
@@ -46,10 +46,10 @@ def test_a_thread_with_a_task_is_not_lent():
     assert idle_threads.run(threads_used, idle_threads.run) == {threading.get_ident()}
 
 
-def test_a_helper_gives_way_to_a_new_task():
+def test_a_helper_stops_when_a_new_task_starts():
     idle_threads, both, started, over = (
         IdleThreads(2),
-        threading.Barrier(3, timeout=PATIENCE),
+        threading.Barrier(3, timeout=TIMEOUT),
         threading.Event(),
         threading.Event(),
     )
@@ -58,21 +58,21 @@ def test_a_helper_gives_way_to_a_new_task():
     def work(item):
         if item < 2:
             both.wait()
-            assert started.wait(PATIENCE)
+            assert started.wait(TIMEOUT)
         done[item] = threading.get_ident()
 
     with ThreadPoolExecutor(2) as pool:
-        sharing = pool.submit(idle_threads.run, parallel_for, work, range(2000))
+        looping = pool.submit(idle_threads.run, parallel_for, work, range(2000))
         both.wait()
-        pool.submit(idle_threads.run, lambda: started.set() or over.wait(PATIENCE))
-        sharing.result()
+        pool.submit(idle_threads.run, lambda: started.set() or over.wait(TIMEOUT))
+        looping.result()
         over.set()
     assert list(done.values()).count(done[1]) == 1
     assert (len(done), idle_threads.idle) == (2000, 2)
 
 
-def test_a_helpers_error_is_the_tasks():
-    idle_threads, both = IdleThreads(2), threading.Barrier(2, timeout=PATIENCE)
+def test_a_helpers_error_is_raised_in_the_task():
+    idle_threads, both = IdleThreads(2), threading.Barrier(2, timeout=TIMEOUT)
 
     def work(item):
         both.wait()
@@ -88,7 +88,7 @@ def test_a_run_filters_one_chunk_on_several_threads_with_the_same_labels(tmp_pat
     tifffile.imwrite(tmp_path / "a.tif", patches(np.random.default_rng(0), (96, 70), 3))
 
     def labels(threads):
-        meeting = threading.Barrier(threads, timeout=PATIENCE)  # the image has three rows of blocks
+        meeting = threading.Barrier(threads, timeout=TIMEOUT)  # the image has three rows of blocks
         monkeypatch.setattr(
             cpu_filter, "parallel_for", lambda work, rows: parallel_for(lambda row: (meeting.wait(), work(row)), rows)
         )

@@ -1,4 +1,4 @@
-"""The CPU back end, compiled by numba. Each call runs on its caller's thread, free of the GIL."""
+"""The CPU back end, compiled by numba. Each call runs on its caller's thread, and releases the GIL."""
 
 import platform
 from contextlib import AbstractContextManager, nullcontext
@@ -15,6 +15,8 @@ from pipeline.base.device import Device
 
 
 class CpuBackend:
+    """`Backend` for the CPU. Its device arrays are NumPy arrays."""
+
     features = staticmethod(compute_features)
     filter = staticmethod(filter_features)
     link = staticmethod(find_links)

@@ -1,4 +1,7 @@
-"""A block of points against one reference, as LLVM vector code whose sums stay in registers across all features."""
+"""Squared distances and dot products of a block of points with one reference (a centre or a support vector).
+
+They are LLVM vector code, whose sums stay in registers across all features.
+"""
 
 from typing import Any
 
@@ -26,7 +29,10 @@ def fma(context: Any, a: Any, b: Any, c: Any) -> Any:
 def _measure(distance: bool) -> Any:
     @intrinsic
     def measure(context: Any, block: Any, references: Any, row: Any, sums: Any) -> Any:
-        """`block` is (feature, BLOCK) and `references` is (reference, feature), of one type. `sums` may be wider."""
+        """Write each point's squared distance from `references[row]`, or its dot product with it, to `sums`.
+
+        `block` is (feature, BLOCK) and `references` is (reference, feature), of one type. `sums` may be wider.
+        """
 
         def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
             points, table, out = (

@@ -1,4 +1,4 @@
-"""Pixels to integer features on the CPU."""
+"""The conversion of pixels to integer features on the CPU."""
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from pipeline.base.jit import jit
 
 
 def compute_features(pixels: Pixels, feature_map: FeatureMap) -> Features:
+    """Convert a window's pixels to features, and check them against the limit."""
     *shape, channels = pixels.values.shape
     values = pixels.values.reshape(-1, channels)
     valid = np.ones(len(values), bool) if pixels.valid is None else pixels.valid.reshape(-1)

@@ -1,7 +1,8 @@
 """The mean-shift filter on the CPU.
 
 A step depends on its centre alone, and the paths of nearby pixels often meet. So the paths of a block of pixels are
-first built as one graph, which takes each step once. Then each pixel follows its own, as far as its limits allow.
+first built as one graph, which computes each step once. Then each pixel follows its own path through the graph, until
+it converges or reaches the limit on drift or on iterations.
 """
 
 import itertools
@@ -23,8 +24,9 @@ _NEXT = MARK  # once a centre is in the graph, this column holds the row of the 
 
 
 def filter_features(features: Features, box: Box, meanshift: MeanShift) -> np.ndarray:
+    """Filter a box of the window. Idle threads help with its rows of blocks."""
     channels, *shape = features.values.shape
-    # A border of masked pixels stands in for bounds checks. A centre never leaves the window.
+    # A border of masked pixels replaces bounds checks. A centre never leaves the window.
     border = tuple(radius // SUBPIXELS + (radius > 1) for radius in meanshift.radii)
     padded = [length + 2 * margin for length, margin in zip(shape, border, strict=True)]
     padded[2] += LANES
@@ -47,7 +49,7 @@ def filter_features(features: Features, box: Box, meanshift: MeanShift) -> np.nd
 
 
 def _drift_of(meanshift: MeanShift) -> tuple[Vec, int, Vec, Vec]:
-    """The offsets from its pixel that a centre may have: an ellipsoid, and the boxes within it and round it."""
+    """The offsets from its pixel that a centre may have: an ellipsoid, and the boxes inside it and around it."""
     (weights, bound), outer = meanshift.ellipsoid, vec(2 * radius for radius in meanshift.radii)
     inner = vec((math.isqrt(reach**2 // meanshift.axes) for reach in outer[-meanshift.axes :]), fill=0)
     return weights, 4 * bound, inner, outer
@@ -82,17 +84,17 @@ def _filter_row(
 ) -> None:
     """Filter the row of blocks that starts at (z, y) of `out`, which starts at `start` of the image."""
     for x in range(0, out.shape[3], block[2]):
-        part = out[:, z : z + block[0], y : y + block[1], x : x + block[2]]
+        out_block = out[:, z : z + block[0], y : y + block[1], x : x + block[2]]
         corner = (start[0] + z, start[1] + y, start[2] + x)
-        count = _begin(image[:, corner[0] :, corner[1] :, corner[2] :], hole, channels, centres, part)
+        count = _begin(image[:, corner[0] :, corner[1] :, corner[2] :], hole, channels, centres, out_block)
         origin = (corner[0] * image.shape[2] + corner[1]) * image.shape[3] + corner[2]
         centres = _build(image, origin, window, channels, centres, count)
-        _follow(centres, count, bias, drift, channels, part)
+        _follow(centres, count, bias, drift, channels, out_block)
 
 
 @jit
 def _begin(pixels: np.ndarray, hole: int, channels: tuple, centres: np.ndarray, out: np.ndarray) -> int:
-    """Start a path at each pixel that counts, and write the others out. Returns the number of paths."""
+    """Start a path at each pixel that is not masked, and mark the others in `out`. Returns the number of paths."""
     count = 0
     for z in range(out.shape[1]):
         for y in range(out.shape[2]):
@@ -112,11 +114,11 @@ def _begin(pixels: np.ndarray, hole: int, channels: tuple, centres: np.ndarray, 
 def _build(
     image: np.ndarray, origin: int, window: tuple, channels: tuple, centres: np.ndarray, count: int
 ) -> np.ndarray:
-    """Add the paths from the first `count` centres, a step of all at a time. Returns the centres, which may grow."""
+    """Build the paths from the first `count` centres, one step at a time. Returns `centres`, or a longer copy."""
     moving = np.empty(count, np.uint32)
     for row in range(count):
         moving[row], centres[row, _NEXT] = row, count + row
-    seen = np.zeros(2**_HASH_BITS, np.uint32)  # the last row with each hash; to forget one only costs a step
+    seen = np.zeros(2**_HASH_BITS, np.uint32)  # the last row with each hash; a collision only repeats a step
     stop = count
     for _ in range(MAX_ITERATIONS):
         first, stop = stop, stop + count
@@ -124,7 +126,7 @@ def _build(
             centres = _doubled(centres)
         for i in range(count):
             sum_window(image, origin, window, centres, moving[i], first + i, channels)
-        for i in range(count):  # apart from the sums, its divisions overlap
+        for i in range(count):  # in a loop of their own, the divisions overlap in the CPU's pipeline
             move(centres, moving[i], first + i, channels)
         count = _join(centres, first, stop, channels, seen, moving)
         if count == 0:
@@ -134,7 +136,7 @@ def _build(
 
 @inline
 def _doubled(centres: np.ndarray) -> np.ndarray:
-    """`np.concatenate` would take seconds to compile."""
+    """A copy with room for twice the rows. `np.concatenate` would take seconds to compile."""
     longer = np.empty((2 * len(centres), centres.shape[1]), np.int32)
     for row in range(len(centres)):
         for column in range(centres.shape[1]):
@@ -144,9 +146,9 @@ def _doubled(centres: np.ndarray) -> np.ndarray:
 
 @jit
 def _join(centres: np.ndarray, first: int, stop: int, channels: tuple, seen: np.ndarray, moving: np.ndarray) -> int:
-    """Link each new centre that moves on. Those that no path has met before go in `moving`. Returns their number.
+    """Link each new centre to its successor, and list in `moving` those that no path has met. Returns their number.
 
-    It chooses by masks, since no branch here could be predicted.
+    It chooses with bit masks, since the CPU could not predict any branch here.
     """
     count = 0
     for row in range(np.uint64(first), np.uint64(stop)):
@@ -184,7 +186,10 @@ def _may_move(centres: np.ndarray, first: int, to: int, drift: tuple) -> bool:
 
 @jit
 def _follow(centres: np.ndarray, count: int, bias: int, drift: tuple, channels: tuple, out: np.ndarray) -> None:
-    """All paths go a step at a time, so that none waits for a load or a branch."""
+    """Follow each pixel's path, and write the last centre's features to `out`.
+
+    All paths advance by one step at a time, so that none waits for a load or a branch.
+    """
     moving, ends, left = np.empty(count, np.uint32), np.empty(count, np.uint32), count
     for first in range(count):
         moving[first] = ends[first] = first

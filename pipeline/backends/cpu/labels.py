@@ -1,4 +1,4 @@
-"""A core's fragments, their runs and their sums, on the CPU."""
+"""The labelling of a core on the CPU: its fragments, their run-length encoding and their sums."""
 
 import numpy as np
 
@@ -15,6 +15,7 @@ _LIMB = 2**LIMB_BITS - 1
 def label_core(
     features: Features, filtered: np.ndarray, links: np.ndarray, boxes: ChunkBoxes, layout: SumLayout
 ) -> Fragments:
+    """Label the core's fragments, and add up their pixels."""
     core, inner = boxes.core, boxes.inner
     labels, count = components(filtered[0], links, inner)
     starts = np.zeros((*core.shape[:2], ceil_div(core.shape[2], WORD)), np.uint32)
@@ -62,6 +63,7 @@ def _encode(labels: np.ndarray, starts: np.ndarray) -> np.ndarray:
 def _add_places(
     labels: np.ndarray, origin: tuple, image: tuple, ndim: int, lowest_at: int, firsts: np.ndarray, sums: np.ndarray
 ) -> None:
+    """Fill in each fragment's first pixel, size, coordinate sums and bounding box."""
     depth, height, width = labels.shape
     for z in range(depth):
         for y in range(height):
@@ -95,6 +97,7 @@ def _add_channel(
     value_sums: np.ndarray,
     square_sums: np.ndarray,
 ) -> None:
+    """Add one channel's features, values and squared values to each fragment's sums."""
     for z in range(labels.shape[0]):
         for y in range(labels.shape[1]):
             for x in range(labels.shape[2]):

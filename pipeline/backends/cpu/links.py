@@ -1,4 +1,4 @@
-"""The region rule on the CPU: link the close edges, then go through the others in order."""
+"""The region rule on the CPU: link the edges under the link radius, then run Kruskal's algorithm on the others."""
 
 from typing import Any
 
@@ -16,10 +16,11 @@ from pipeline.base.geometry import Box
 from pipeline.base.jit import inline, jit
 
 _NO_EDGE = 2**63 - 1
-_AHEAD = 12  # edges
+_AHEAD = 12  # how many edges ahead a region is prefetched
 
 
 def find_links(filtered: np.ndarray, boxes: ChunkBoxes, meanshift: MeanShift) -> np.ndarray | None:
+    """The links of the extended box, or None if the halo is too narrow to be sure of the core's links."""
     shape, axes = boxes.extended.shape, meanshift.axes
     links = np.zeros((*shape, axes), np.uint8)
     weights: np.ndarray = np.full(links.shape, _NO_EDGE, np.int64)
@@ -44,6 +45,7 @@ def find_links(filtered: np.ndarray, boxes: ChunkBoxes, meanshift: MeanShift) ->
 
 
 def _in_order(edges: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The edges sorted by weight, and then by number."""
     keys = weights.take(edges)
     if keys.max(initial=0) >= 2**31:
         return edges[np.argsort(keys, kind="stable")]
@@ -54,7 +56,10 @@ def _in_order(edges: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 def components(first_feature: np.ndarray, links: np.ndarray, box: Box) -> tuple[np.ndarray, int]:
-    """Label a box by the links within it, from 1 in raster order and 0 where masked. Returns the count too."""
+    """The connected components of the links within a box, by union-find, and their count.
+
+    They are labelled from 1 in raster order, with 0 where masked.
+    """
     labels = np.empty(box.shape, np.int32)
     return labels, _components(first_feature, links, box.start, labels)
 
@@ -123,7 +128,7 @@ def _sizes(regions: np.ndarray, count: int) -> np.ndarray:
 
 @inline
 def _tops_a_square(weights: np.ndarray, strides: tuple, pixel: int, axis: int) -> bool:
-    """Whether an edge comes last among the four round a square of pixels. Its ends are joined before its turn."""
+    """Whether an edge sorts last among the four around a square of pixels. The other three then join its ends first."""
     axes = len(strides)
     edge = pixel * axes + axis
     tops = False
@@ -173,7 +178,7 @@ def _prefetch(context: Any, array: Any, index: Any) -> Any:
 
 @inline
 def _small_root(nodes: np.ndarray, region: int) -> int:
-    """The root of a small region, or 0 for a large one. Shortens the way for the next time."""
+    """The union-find root of a small region, or 0 for a large one. Points the region straight at the result."""
     root = region
     while nodes[root] > 0:
         root = nodes[root]
@@ -195,7 +200,7 @@ def _absorb(
 ) -> np.ndarray:
     """Link each edge that leaves a region which is still small. Returns those that left a small region on the rim.
 
-    This is Kruskal's algorithm. Cache misses bound its speed, so each region has one word, which is fetched ahead.
+    This is Kruskal's algorithm. Cache misses limit its speed, so each region is one int32, which is prefetched.
     """
     # A node holds its parent; or -(2 * size + on the rim) if it is a small root; or 0 if its region is large.
     nodes = np.zeros(len(sizes), np.int32)

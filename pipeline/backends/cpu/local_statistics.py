@@ -1,4 +1,4 @@
-"""A pixel's local means and deviations on the CPU. cuda_kernels/local_statistics.cu has the same steps."""
+"""Local means and standard deviations on the CPU. cuda_kernels/local_statistics.cu has the same steps."""
 
 import math
 
@@ -12,6 +12,7 @@ from pipeline.base.jit import jit
 
 
 def pixel_features(features: Features, box: Box, statistics: LocalStatistics) -> np.ndarray:
+    """The local statistics of a box of the window, as (feature, pixel) of float32; 0 where masked."""
     values = features.values
     window, valid = values.shape[1:], values[0] != MASKED
     sums, wider = np.empty((2, 3, *window), np.int64)

@@ -19,11 +19,12 @@ from pipeline.base.jit import inline, jit
 
 _LINEAR, _POLY, _RBF = (KERNELS.index(name) for name in ("linear", "poly", "rbf"))
 _F = np.float32
-_LN2, _LN2_HEAD = math.log(2), 355 / 512  # a whole number times the head is exact
-_ROUNDER = 1.5 * 2**23  # adding it leaves a float32's nearest whole number in the low bits
+_LN2, _LN2_HEAD = math.log(2), 355 / 512  # an integer times the head is exact
+_ROUNDER = 1.5 * 2**23  # adding it leaves a float32's nearest integer in the low bits
 
 
 def nearest(points: np.ndarray, centres: np.ndarray, planar: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Each point's nearest centre, and its squared distance from it."""
     count = points.size // centres.shape[1]
     labels, distances = (
         np.empty(count, np.int32),
@@ -35,6 +36,7 @@ def nearest(points: np.ndarray, centres: np.ndarray, planar: bool) -> tuple[np.n
 
 
 def tally(points: np.ndarray, weights: np.ndarray | None, centres: np.ndarray) -> np.ndarray:
+    """The cluster sums of one k-means pass."""
     clusters, features = centres.shape
     table = np.zeros((clusters, SUMS_AT + features), np.int64)
     weights = np.empty(0, np.int64) if weights is None else weights
@@ -43,12 +45,14 @@ def tally(points: np.ndarray, weights: np.ndarray | None, centres: np.ndarray) -
 
 
 def kernel_matrix(a: np.ndarray, b: np.ndarray, kernel: Kernel) -> np.ndarray:
+    """The SVM kernel of each row of `a` with each row of `b`."""
     matrix = np.empty((len(a), len(b)), a.dtype)
     _kernel_matrix(a.copy(), b.flatten(), kernel.formula, kernel.arguments(a.dtype), matrix)
     return matrix
 
 
 def predict(raw: np.ndarray, weights: SvmWeights, dtype: np.dtype) -> np.ndarray:
+    """The SVM's class of each column of `raw`, whose features are not yet standardized."""
     offsets, scales, vectors, coefficients, intercepts = (
         array.astype(dtype, order="C")
         for array in (weights.offsets, weights.scales, weights.vectors, weights.coefficients, weights.intercepts)
@@ -108,7 +112,7 @@ def _tally(
 
 
 def _exp(x: Any) -> Any:
-    """Of a number that is at most 0. The C library's would keep a loop from being vectorized."""
+    """The exponential of a number that is at most 0. The C library's would keep a loop from being vectorized."""
     return math.exp(x)
 
 
@@ -142,23 +146,23 @@ def _compiled_tanh(x: Any) -> Any:
 
 
 @inline
-def _bound(values: np.ndarray, large: float) -> None:
+def _bound(values: np.ndarray, largest: float) -> None:
     for i in range(BLOCK):
-        values[i] = min(max(values[i], -large), large) if values[i] == values[i] else values.dtype.type(0)
+        values[i] = min(max(values[i], -largest), largest) if values[i] == values[i] else values.dtype.type(0)
 
 
 @jit
 def _kernel_values(
     block: np.ndarray, references: np.ndarray, r: int, formula: int, settings: tuple, out: np.ndarray, base: np.ndarray
 ) -> None:
-    gamma, coef0, degree, large = settings
+    gamma, coef0, degree, largest = settings
     if formula == _RBF:
         squared_distances(block, references, r, out)
         for i in range(BLOCK):
-            out[i] = _exp(-gamma * min(out[i], large))
+            out[i] = _exp(-gamma * min(out[i], largest))
         return
     dot_products(block, references, r, out)
-    _bound(out, large)
+    _bound(out, largest)
     if formula == _POLY:
         for i in range(BLOCK):
             base[i], out[i] = gamma * out[i] + coef0, 1
@@ -166,7 +170,7 @@ def _kernel_values(
             for i in range(BLOCK):
                 out[i], base[i] = out[i] * base[i] if degree & 1 else out[i], base[i] * base[i]
             degree >>= 1
-        _bound(out, large)
+        _bound(out, largest)
     elif formula != _LINEAR:
         for i in range(BLOCK):
             out[i] = _tanh(gamma * out[i] + coef0)

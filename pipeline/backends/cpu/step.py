@@ -1,4 +1,4 @@
-"""One step of the filter, as vector code. A window is read in strips that are 16 pixels wide."""
+"""One mean-shift step, as LLVM vector code. A window is read in strips that are 16 pixels wide."""
 
 import itertools
 from functools import reduce
@@ -17,12 +17,13 @@ from pipeline.base.limits import MAX_RADIUS
 
 LANES = 16
 MAX_ROWS = 32  # 16 lanes of 32 differences under 64 sum to less than 2**15
-Z, Y, X, MARK, FEATURES = range(5)  # a centre's columns, all int32; its place is in 1/16 pixel
+Z, Y, X, MARK, FEATURES = range(5)  # a centre's columns, all int32; its position is in 1/16 pixel
 _GROUP = LANES // 2  # the columns in one vector
 _AT, _HALF_AT, _ROWS = range(3, 6)  # a strip's columns, after its offset from the window's corner
 
 
 def centre_width(channels: int) -> int:
+    """The number of columns in a centre's row, padded to full vectors."""
     return _GROUP * ceil_div(FEATURES + channels, _GROUP)
 
 
@@ -51,10 +52,10 @@ def window_of(meanshift: MeanShift, shape: Vec) -> tuple[Vec, np.ndarray, np.nda
 def sum_window(
     context: Any, image: Any, origin: Any, window: Any, centres: Any, old: Any, new: Any, channels: Any
 ) -> Any:
-    """Put in `centres[new]` the sums of the window of `centres[old]`, each pixel less that centre. MARK is the count.
+    """Put in `centres[new]` the sums of the window of `centres[old]`, each pixel minus that centre. MARK is the count.
 
     image      (channel, z, y, x) of int16 or int32, which holds every strip in full
-    origin     the flat index of the pixel from which the centres' places count
+    origin     the flat index of the pixel from which the centres' positions count
     centres    rows that are `centre_width` long, and 0 past their features
     channels   a tuple as long as the channels, which makes their number a constant
     """
@@ -96,11 +97,12 @@ def _sum_strips(
     centre: ir.Value,
     features: list[ir.Value],
 ) -> list[ir.Value]:
+    """The sums over all strips of a centre's window, as one vector for each group of columns."""
     builder = lanes.builder
     columns, (_, depth, height, width) = Lanes(builder, 32, _GROUP), cgutils.unpack_tuple(builder, pixels.shape)
     volume = builder.mul(depth, builder.mul(height, width))
 
-    # The window's corner is the first pixel past the centre less the radii. It is past it by `excess`, 1 to 16.
+    # The window's corner is the first pixel past the centre minus the radii. It is past it by `excess`, 1 to 16.
     edges = [builder.sub(builder.sext(_item(builder, centre, axis), LONG), radii[axis]) for axis in (Z, Y, X)]
     z, y, x = (builder.add(builder.ashr(edge, LONG(4)), LONG(1)) for edge in edges)
     excess = [builder.sub(LONG(SUBPIXELS), builder.and_(edge, LONG(SUBPIXELS - 1))) for edge in edges]
@@ -133,7 +135,7 @@ def _sum_strip(
     reaches: ir.Value,
     features: list[ir.Value],
 ) -> list[ir.Value]:
-    """For each column of a centre, the sums by lane of a strip's pixels in the window. Places count from the strip's.
+    """For each column of a centre, the sums by lane of a strip's pixels in the window. Positions are in the strip.
 
     `planes` are the addresses of its first pixel, by channel, and `dx` is that pixel's offset from the centre.
     """
@@ -204,7 +206,7 @@ def _means(columns: Lanes, totals: list[ir.Value]) -> list[ir.Value]:
 
 @intrinsic
 def same(context: Any, centres: Any, a: Any, b: Any, channels: Any) -> Any:
-    """Whether two centres are equal but for their marks."""
+    """Whether two centres are equal except for their marks."""
 
     def generate(context: Any, builder: ir.IRBuilder, _: Any, arguments: Any) -> ir.Value:
         columns, rows = Lanes(builder, 32, _GROUP), _rows(context, builder, centres, arguments)

@@ -1,6 +1,6 @@
-"""Vector code for numba's intrinsics.
+"""Helpers that build LLVM vector code for numba's intrinsics.
 
-It names no instruction set, so LLVM lowers it to AVX2, SSE or NEON, and no compiler is needed at install.
+The code names no instruction set, so LLVM lowers it to AVX2, SSE or NEON, and no compiler is needed at install.
 """
 
 from collections.abc import Iterable, Iterator
@@ -14,7 +14,7 @@ INT, LONG = ir.IntType(32), ir.IntType(64)
 
 
 def spread(builder: ir.IRBuilder, value: ir.Value, count: int) -> ir.Value:
-    """A value of any type, in each of `count` lanes."""
+    """Broadcast a value of any type to a vector of `count` lanes."""
     first = builder.insert_element(ir.VectorType(value.type, count)(None), value, INT(0))
     return builder.shuffle_vector(first, first, ir.VectorType(INT, count)(None))
 
@@ -28,23 +28,27 @@ class Lanes:
         self.vector = ir.VectorType(self.element, count)
 
     def of(self, values: Iterable[int]) -> ir.Value:
-        """The values, and then zeros."""
+        """A constant vector of the values, padded with zeros."""
         return self.vector([*values, *[0] * self.count][: self.count])
 
     def all(self, value: int) -> ir.Value:
+        """A constant vector with the value in every lane."""
         return self.of([value] * self.count)
 
     def shuffle(self, a: ir.Value, b: ir.Value, picks: list[int]) -> ir.Value:
+        """A vector of lanes picked from `a` followed by `b`."""
         return self.builder.shuffle_vector(a, b, ir.VectorType(INT, len(picks))(picks))
 
     def resize(self, value: ir.Value) -> ir.Value:
+        """An integer truncated or sign-extended to the width of a lane."""
         return (self.builder.trunc if value.type.width > self.element.width else self.builder.sext)(value, self.element)
 
     def splat(self, value: ir.Value) -> ir.Value:
+        """A vector with a run-time value in every lane."""
         return spread(self.builder, self.resize(value), self.count)
 
     def pack(self, values: list[ir.Value]) -> ir.Value:
-        """The values, and then zeros."""
+        """A vector of run-time values, padded with zeros."""
         packed = self.all(0)
         for lane, value in enumerate(values):
             packed = self.builder.insert_element(packed, self.resize(value), INT(lane))
@@ -61,10 +65,11 @@ class Lanes:
         return self.builder.select(self.builder.icmp_signed("<", value, zero), self.builder.sub(zero, value), value)
 
     def at_most(self, value: ir.Value, limit: int) -> ir.Value:
+        """The unsigned minimum of each lane and `limit`."""
         return self.builder.select(self.builder.icmp_unsigned("<", value, self.all(limit)), value, self.all(limit))
 
     def total(self, vectors: Iterable[ir.Value]) -> ir.Value:
-        """The sum of all their lanes."""
+        """The sum of all lanes of all the vectors."""
         vector = reduce(self.builder.add, vectors)
         name, kind = f"llvm.vector.reduce.add.v{self.count}{self.element}", ir.FunctionType(self.element, [self.vector])
         return self.builder.call(cgutils.get_or_insert_function(self.builder.module, kind, name), [vector])

@@ -13,6 +13,8 @@ from pipeline.backends.gpu.runtime import Runtime
 
 
 class GpuBackend:
+    """`Backend` and `Packer` for a GPU. Its device arrays are `Buffer`s of a CUDA or OpenCL runtime."""
+
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self.device = runtime.device

@@ -1,4 +1,4 @@
-"""Pixels to integer features on a GPU."""
+"""The conversion of pixels to integer features on a GPU."""
 
 import math
 
@@ -14,6 +14,7 @@ _LUV_TABLES = np.concatenate([luv.WHITE, luv.MATRIX.reshape(-1), luv.LINEAR, luv
 
 
 def compute_features(runtime: Runtime, pixels: Pixels, feature_map: FeatureMap) -> Features:
+    """Upload a window's pixels, convert them to features, and check those against the limit."""
     *shape, channels = pixels.values.shape
     count = math.prod(shape)
     is_luv = feature_map.space == "luv"

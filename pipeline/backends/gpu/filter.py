@@ -1,4 +1,4 @@
-"""The mean-shift filter on a GPU: the tiled kernel where its bounds hold, else the general one."""
+"""The mean-shift filter on a GPU."""
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from pipeline.base.geometry import Box, Grid
 
 
 def filter_features(runtime: Runtime, features: Features, box: Box, meanshift: MeanShift) -> Buffer:
+    """Filter a box of the window, with the tiled kernel where its limits allow, else with the general one."""
     channels, *window = features.values.shape
     weights, bound = meanshift.ellipsoid
     defines = {"CHANNELS": channels, "AXES": meanshift.axes, "BOUND": bound}

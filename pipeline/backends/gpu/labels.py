@@ -1,4 +1,4 @@
-"""A core's fragments, their runs and their sums, on a GPU."""
+"""The labelling of a core on a GPU: its fragments, their run-length encoding and their sums."""
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from pipeline.base.geometry import Box, ceil_div
 def label_core(
     runtime: Runtime, features: Features, filtered: Buffer, links: Buffer, boxes: ChunkBoxes, layout: SumLayout
 ) -> Fragments:
+    """Label the core's fragments, add up their pixels, and download the result."""
     core, inner = boxes.core, boxes.inner
     sizes = ("channels", "ndim", "value_limbs", "square_limbs", "width")
     columns = ("features_at", "values_at", "squares_at", "lowest_at", "highest_at")
@@ -47,6 +48,7 @@ def label_core(
 
 
 def _crossings(runtime: Runtime, program: Program, links: Buffer, core: Box) -> tuple[np.ndarray, ...]:
+    """For each axis, which pixels of the core's last layer link to the next chunk."""
     flat_axes = 3 - links.shape[3]
     faces = [core.section(axis, 0) for axis in range(3)]
     ends = np.cumsum([face.size for face in faces[flat_axes:]])

@@ -1,4 +1,4 @@
-"""The region rule on a GPU."""
+"""The region rule on a GPU, in rounds like those of Borůvka's algorithm. They give the links that Kruskal's gives."""
 
 import math
 
@@ -15,7 +15,10 @@ _ROUNDS = 16  # queued between two looks at the edge count; tissue takes about 3
 
 
 def components(runtime: Runtime, filtered: Buffer, links: Buffer, box: Box) -> Buffer:
-    """For each pixel of a box, the first pixel that the links within the box connect it to; -1 where masked."""
+    """The connected components of the links within a box: each pixel's union-find root, or -1 where masked.
+
+    A root is its component's first pixel.
+    """
     program = runtime.program("components.cu", AXES=links.shape[3])
     parent = runtime.empty(box.shape, np.int32)
     where = links, links.shape[:3], box.start, box.shape, parent
@@ -26,6 +29,7 @@ def components(runtime: Runtime, filtered: Buffer, links: Buffer, box: Box) -> B
 
 
 def find_links(runtime: Runtime, filtered: Buffer, boxes: ChunkBoxes, meanshift: MeanShift) -> Buffer | None:
+    """The links of the extended box, or None if the halo is too narrow to be sure of the core's links."""
     shape, pixels, axes, min_size = boxes.extended.shape, boxes.extended.size, meanshift.axes, meanshift.min_size
     program = runtime.program("links.cu", threads=128, CHANNELS=filtered.shape[0], AXES=axes)
     links, weights = runtime.empty((*shape, axes), np.uint8), runtime.empty((*shape, axes), np.uint32)

@@ -1,4 +1,4 @@
-"""A pixel's local means and deviations on a GPU."""
+"""Local means and standard deviations on a GPU."""
 
 import math
 
@@ -11,6 +11,7 @@ from pipeline.base.geometry import Box
 
 
 def pixel_features(runtime: Runtime, features: Features, box: Box, statistics: LocalStatistics) -> Buffer:
+    """The local statistics of a box of the window, as (feature, pixel) of float32; 0 where masked."""
     values, program = features.values, runtime.program("local_statistics.cu")
     window = values.shape[1:]
     count = math.prod(window)

@@ -19,6 +19,7 @@ _ROOM = 8 * zstd.BLOCK  # a label takes 4 bytes as a literal, and under 7 as a s
 def pack(
     runtime: Runtime, pieces: Iterable[LabelledChunk], block: Box, levels: Sequence[Tiles], next_step: Vec | None
 ) -> tuple[list[Frames], np.ndarray | None]:
+    """Paint a block of uint32 labels, and compress the tiles of each level. See `Packer.pack`."""
     sizes = {"BLOCK": zstd.BLOCK, "ACCURACY": zstd.ACCURACY, "CODES": zstd.CODES, "HEADER_BYTES": len(zstd.HEADER)}
     program = runtime.program("pack.cu", ROOM=_ROOM, **sizes)
     labels = runtime.empty(block.shape, np.uint32)
@@ -58,7 +59,7 @@ def pack(
 
 
 def _encode(runtime: Runtime, program: Program, tiles: Buffer, blocks: np.ndarray) -> list[memoryview | None]:
-    """Each tile's frame, or None if it is all 0. `blocks` has the rows of the kernel's `Block`."""
+    """Each tile's Zstandard frame, or None if the tile is all 0. `blocks` has the rows of the kernel's `Block`."""
     count = len(blocks)
     encoded, signed_sizes = runtime.empty((count, _ROOM), np.uint8), runtime.empty(count, np.int32)
     tables = map(runtime.upload, (blocks, zstd.HEADER, zstd.TRANSITIONS, zstd.LENGTHS))

@@ -11,16 +11,17 @@ from pipeline.base.errors import UserError
 from pipeline.base.geometry import ceil_div
 
 _POINT_BYTES = 512  # the most that one point may take of a thread's registers
-_THREAD_BYTES = 320  # and a points_each of points
+_THREAD_BYTES = 320  # the most that a thread's points may take, where it holds several
 _MOST_POINTS = 4
 _THREADS = 128
 _TABLE_SUMS = 2**15  # in all copies of the clusters' table
 _EXPANDED_RBF = 4
-_LARGEST_TERM = 128
+_LARGEST_TERM = 128  # of the expanded rbf
 _SLICE = 64  # rows of a kernel matrix for each group
 
 
 def nearest(runtime: Runtime, points: Buffer, centres: np.ndarray, planar: bool) -> tuple[Buffer, Buffer]:
+    """Each point's nearest centre, and its squared distance from it."""
     clusters, features = centres.shape
     count = math.prod(points.shape) // features
     program, points_each = _program(runtime, "nearest.cu", points.dtype, features)
@@ -32,6 +33,7 @@ def nearest(runtime: Runtime, points: Buffer, centres: np.ndarray, planar: bool)
 
 
 def tally(runtime: Runtime, points: Buffer, weights: Buffer | None, centres: np.ndarray) -> np.ndarray:
+    """The cluster sums of one k-means pass."""
     clusters, features = centres.shape
     labels, distances = nearest(runtime, points, centres, planar=True)
     count, width = labels.shape[0], SUMS_AT + features
@@ -44,6 +46,7 @@ def tally(runtime: Runtime, points: Buffer, weights: Buffer | None, centres: np.
 
 
 def kernel_matrix(runtime: Runtime, a: np.ndarray, b: np.ndarray, kernel: Kernel) -> np.ndarray:
+    """The SVM kernel of each row of `a` with each row of `b`."""
     (rows, features), columns = a.shape, len(b)
     program, points_each = _program(runtime, "svm.cu", a.dtype, features, FORMULA=kernel.formula)
     matrix = runtime.empty((rows, columns), a.dtype)
@@ -54,6 +57,7 @@ def kernel_matrix(runtime: Runtime, a: np.ndarray, b: np.ndarray, kernel: Kernel
 
 
 def predict(runtime: Runtime, raw: Buffer, weights: SvmWeights, dtype: np.dtype) -> np.ndarray:
+    """The SVM's class of each column of `raw`, whose features are not yet standardized."""
     (features, count), classes = raw.shape, len(weights.counts)
     formula, vectors = _fastest_form(weights.kernel, weights.vectors)
     defines, length = {"FORMULA": formula, "CLASSES": classes, "RAW": c_type(raw.dtype)}, vectors.shape[1]
@@ -71,7 +75,7 @@ def predict(runtime: Runtime, raw: Buffer, weights: SvmWeights, dtype: np.dtype)
 
 
 def _fastest_form(kernel: Kernel, vectors: np.ndarray) -> tuple[int, np.ndarray]:
-    """The formula and vectors for svm.cu. The expanded rbf cancels terms, so it serves only while they are small."""
+    """The formula and vectors for svm.cu. The expanded rbf loses digits by cancellation, so it needs small terms."""
     squares, rate = np.square(vectors).sum(axis=1, keepdims=True), kernel.gamma / math.log(2)
     if kernel.name != "rbf" or rate * squares.max() > _LARGEST_TERM:
         return kernel.formula, vectors
@@ -93,6 +97,7 @@ def _program(
 
 
 def _references(runtime: Runtime, rows: np.ndarray, dtype: np.dtype) -> Buffer:
+    """Upload centres or support vectors, with each row padded to a multiple of the kernel's `Quad`."""
     padded = np.zeros((len(rows), 4 * ceil_div(rows.shape[1], 4)), dtype)
     padded[:, : rows.shape[1]] = rows
     return runtime.upload(padded)

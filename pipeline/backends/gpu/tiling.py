@@ -1,4 +1,4 @@
-"""When the bounds of `filter_tiled.cu` hold, and the tile that it gets in a device's shared memory."""
+"""The choice of a tile for `filter_tiled.cu`: whether that kernel applies, and what fits in shared memory."""
 
 import itertools
 import math
@@ -14,7 +14,7 @@ _MAX_SUMMED = 0xFFFF // (2 * RANGE_STEPS - 1)  # pixels whose shifted difference
 _MAX_RADIUS = 248  # in 1/16 pixel: a line's mask fits 31 bits, and its half length a byte
 _MAX_CHANNELS = 32  # past this the centre, its sums and the pixel no longer fit registers
 _MIN_TILE = 256  # pixels; a smaller tile spends its time on the halo
-_ROOMY_TILE = 3072
+_LARGE_TILE = 3072  # pixels
 _RESERVED = 1024  # bytes of shared memory that a driver keeps for each group
 _THREADS = 768  # on a processor; fewer do not hide the latency of shared memory
 _PIXELS_PER_THREAD = 6  # with fewer, lanes idle while a tile's last centres converge
@@ -22,6 +22,8 @@ _PIXELS_PER_THREAD = 6  # with fewer, lanes idle while a tile's last centres con
 
 @dataclass(frozen=True)
 class Tiling:
+    """The sizes that the tiled filter is compiled for. A cell is one pixel's features in shared memory."""
+
     tile: Vec  # the pixels that one group filters
     halo: Vec  # the cells held before the tile
     held: Vec  # the cells held in all
@@ -32,6 +34,7 @@ class Tiling:
 
     @property
     def defines(self) -> dict[str, int]:
+        """The sizes as the kernel's constants."""
         line, rows, columns = self.window if self.axes == 3 else (self.window[1], 1, self.window[2])
         defines = {"LINE": line, "ROWS": rows, "COLUMNS": columns, "ROW_STEP": pow(self.held[2] // columns, -1, rows)}
         for name, values in (("TILE", self.tile), ("HALO", self.halo), ("HELD", self.held)):
@@ -54,11 +57,11 @@ def fullest_window(meanshift: MeanShift) -> int:
 
 @lru_cache(maxsize=64)
 def choose_tiling(meanshift: MeanShift, channels: int, shared_bytes: int, group_threads: int) -> Tiling | None:
-    """None where the tiled kernel's bounds do not hold, or no useful tile fits."""
+    """The best tiling for a device, or None if the settings are past the tiled kernel's limits or no tile fits."""
     radii, axes = meanshift.radii, meanshift.axes
     if channels > _MAX_CHANNELS or max(radii) > _MAX_RADIUS or fullest_window(meanshift) > _MAX_SUMMED:
         return None
-    # Lanes go round the lines of a window, so the axes across the lines are padded to a power of two.
+    # Lanes cycle through the lines of a window, so the axes across the lines are padded to a power of two.
     window = vec(
         span if axis <= 3 - axes else 1 << (span - 1).bit_length() for axis, span in enumerate(meanshift.spans)
     )
@@ -70,10 +73,10 @@ def choose_tiling(meanshift: MeanShift, channels: int, shared_bytes: int, group_
     cell_bytes = 2 * channels if channels <= 2 else 8 * ceil_div(channels, 4)
     table_bytes = (radii[2] + 1) * (radii[1] + 1 if axes == 3 else 1)
 
-    # Two groups on a processor hide each other's start and end, but only a roomy tile keeps its lanes busy.
+    # Two groups on a processor hide each other's start and end, but only a large tile keeps its lanes busy.
     budgets = [min(shared_bytes, 228 * 1024) // groups - _RESERVED - table_bytes for groups in (2, 1)]
     shared, alone = (_largest_tile(budget // cell_bytes, margin, window, axes) for budget in budgets)
-    tile, groups = (shared, 2) if math.prod(shared) >= _ROOMY_TILE else (alone, 1)
+    tile, groups = (shared, 2) if math.prod(shared) >= _LARGE_TILE else (alone, 1)
     if math.prod(tile) < _MIN_TILE:
         return None
     held = vec(t + m for t, m in zip(tile, margin, strict=True))
@@ -82,7 +85,10 @@ def choose_tiling(meanshift: MeanShift, channels: int, shared_bytes: int, group_
 
 
 def _largest_tile(cells: int, margin: Vec, window: Vec, axes: int) -> Vec:
-    """Rows are a multiple of the window's width long, and in 3-D an odd one: that is what spreads the banks."""
+    """The largest tile that fits in `cells` with its margin.
+
+    A row's length is a multiple of the window's width, and in 3-D an odd multiple, which avoids bank conflicts.
+    """
     best: Vec = (0, 0, 0)
     for multiple, depth in itertools.product(range(1, 256, axes - 1), range(1, 33 if axes == 3 else 2)):
         width = multiple * window[2] - margin[2]

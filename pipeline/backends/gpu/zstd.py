@@ -1,4 +1,4 @@
-"""The fixed entropy tables with which `pack.cu` writes Zstandard frames. RFC 8878 defines their form."""
+"""The fixed entropy (FSE) tables with which `pack.cu` writes Zstandard frames. RFC 8878 defines their form."""
 
 import numpy as np
 
@@ -20,7 +20,7 @@ CODES = len(_EXTRA_BITS[_MATCHES])
 
 # The states of the codes that are common in tissue. Any other code that can occur gets one, and the commonest the rest.
 _COMMONEST = (0, 0, 1)
-_SHARES = (
+_COMMON_COUNTS = (
     {4: 18},
     {1: 56, 2: 10, 10: 33, 11: 2},
     {5: 28, 9: 18, 13: 15, 17: 12, 21: 11, 25: 10, 29: 9, 32: 8, 34: 7} | dict.fromkeys(range(36, 44), 9),
@@ -28,10 +28,10 @@ _SHARES = (
 
 
 def _counts(kind: int) -> list[int]:
-    """Lengths are multiples of 4 bytes, so most codes of short lengths never occur."""
+    """The number of states of each code. Lengths are multiples of 4 bytes, so most short lengths never occur."""
     spans = zip(_BASES[kind], _EXTRA_BITS[kind], strict=True)
     possible = [kind == _OFFSETS or -base % 4 < 1 << bits for base, bits in spans]
-    counts = [_SHARES[kind].get(code, int(occurs)) for code, occurs in enumerate(possible)]
+    counts = [_COMMON_COUNTS[kind].get(code, int(occurs)) for code, occurs in enumerate(possible)]
     counts[_COMMONEST[kind]] += _STATES - sum(counts)
     return counts
 
