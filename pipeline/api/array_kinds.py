@@ -6,10 +6,12 @@ import numpy as np
 
 
 def on_gpu(array: Any) -> bool:
+    """Whether an array is a CuPy array. It does not import CuPy."""
     return type(array).__module__.partition(".")[0] == "cupy"
 
 
 def to_host(array: Any) -> np.ndarray:
+    """Any array as a NumPy array."""
     if hasattr(array, "__dask_graph__"):
         array = array.compute(scheduler="synchronous")
     return array.get() if on_gpu(array) else np.asarray(array)

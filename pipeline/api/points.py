@@ -1,4 +1,4 @@
-"""The k-means and SVM kernels for arrays of points, from Python."""
+"""The public functions that run the k-means and SVM kernels on arrays of points."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from pipeline.algorithms.backend import Backend
 from pipeline.algorithms.svm import Kernel
 from pipeline.api.array_kinds import like, on_gpu, to_host
 from pipeline.backends import get_backend
-from pipeline.backends.gpu.runtime import Buffer
+from pipeline.backends.gpu.arguments import Buffer
 from pipeline.base.device import DeviceChoice
 from pipeline.base.errors import UserError
 from pipeline.config import validate
@@ -19,18 +19,42 @@ _PIECE = 2**26  # values of an array that are on the device at once
 
 
 def nearest_centers(points: Any, centers: Any, device: DeviceChoice = "auto") -> tuple[Any, ...]:
-    """Each point's nearest centre, and its squared distance from it. The first centre wins a tie.
+    """Find each point's nearest centre, and its squared Euclidean distance from it.
+
+    This is the assignment step of k-means [1]_. The first centre wins a tie.
 
     Parameters
     ----------
-    points, centers
-        NumPy or CuPy arrays of shape (N, D) and (K, D). The arithmetic is float32 if `points` is, else float64.
-    device
-        As `compute.device` in a config.
+    points : array of shape (N, D)
+        A NumPy or CuPy array of finite numbers, with a row for each point. The arithmetic is float32 if this array is
+        float32, else float64.
+    centers : array of shape (K, D)
+        At least one centre. The time grows in proportion to K.
+    device : {"auto", "cuda", "opencl", "cpu"}, optional
+        Where to compute. "auto" takes a GPU if there is one. Devices agree within rounding.
 
     Returns
     -------
-    Labels from 0 as int32, and squared distances, each of shape (N,) and in the kind of array that `points` is.
+    labels : array of shape (N,) and type int32
+        The row of `centers` that is nearest to each point.
+    distances : array of shape (N,) and type float32 or float64
+        The squared distance from that centre. Both results are CuPy arrays if `points` is one, else NumPy arrays.
+
+    References
+    ----------
+    .. [1] S. P. Lloyd, "Least squares quantization in PCM", IEEE Transactions on Information Theory 28(2), 129-137,
+           1982. :DOI:`10.1109/TIT.1982.1056489`
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from pipeline import nearest_centers
+    >>> points = np.array([[0, 1], [9, 8], [3, 4]], np.float32)
+    >>> labels, distances = nearest_centers(points, [[0, 0], [10, 10]])
+    >>> labels
+    array([0, 1, 0], dtype=int32)
+    >>> distances
+    array([ 1.,  5., 25.], dtype=float32)
     """
     backend = _backend(device)
     in_place = on_gpu(points) and backend.device.kind == "cuda" and points.device.id == 0 and len(points) < 2**30
@@ -60,21 +84,52 @@ def kernel_matrix(
     degree: int = 3,
     device: DeviceChoice = "auto",
 ) -> Any:
-    """An SVM kernel of each row of `a` with each row of `b`, as libsvm and scikit-learn define it.
+    """Compute an SVM kernel of each row of `a` with each row of `b`, as LIBSVM [1]_ and scikit-learn define it.
 
     Parameters
     ----------
-    a, b
-        NumPy or CuPy arrays of shape (N, D) and (M, D). The arithmetic is float32 if `a` is, else float64.
-    kernel
-        `linear`: x·y. `poly`: (gamma x·y + coef0) ** degree. `rbf`: exp(-gamma |x - y|²).
-        `sigmoid`: tanh(gamma x·y + coef0).
-    device
-        As `compute.device` in a config.
+    a : array of shape (N, D)
+        A NumPy or CuPy array of finite numbers. The arithmetic is float32 if this array is float32, else float64.
+    b : array of shape (M, D)
+        The rows to compare with, such as support vectors.
+    kernel : {"linear", "poly", "rbf", "sigmoid"}, optional
+        The function of two rows x and y:
+
+        - "linear": x·y
+        - "poly": (gamma x·y + coef0) ** degree
+        - "rbf": exp(-gamma |x - y|²)
+        - "sigmoid": tanh(gamma x·y + coef0)
+    gamma : float, optional
+        The scale of every kernel but "linear". A higher value makes "rbf" fall faster with distance, and "sigmoid"
+        saturate sooner.
+    coef0 : float, optional
+        The constant of "poly" and "sigmoid". A higher value gives the low powers of "poly" more weight.
+    degree : int, optional
+        The power of "poly". A higher value allows more curved boundaries between classes.
+    device : {"auto", "cuda", "opencl", "cpu"}, optional
+        Where to compute. "auto" takes a GPU if there is one. Devices agree within rounding.
 
     Returns
     -------
-    An array of shape (N, M), of the kind that `a` is. An overflow is clamped to the type's largest finite value.
+    matrix : array of shape (N, M) and type float32 or float64
+        A CuPy array if `a` is one, else a NumPy array. An overflow is clamped to the type's largest finite value.
+
+    References
+    ----------
+    .. [1] C.-C. Chang and C.-J. Lin, "LIBSVM: a library for support vector machines", ACM Transactions on Intelligent
+           Systems and Technology 2(3), article 27, 2011. :DOI:`10.1145/1961189.1961199`
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from pipeline import kernel_matrix
+    >>> a = np.array([[0, 0], [1, 2]], np.float32)
+    >>> kernel_matrix(a, a, "linear")
+    array([[0., 0.],
+           [0., 5.]], dtype=float32)
+    >>> kernel_matrix(a, a, "rbf", gamma=0.1).round(2)
+    array([[1.  , 0.61],
+           [0.61, 1.  ]], dtype=float32)
     """
     settings = validate(KernelSettings, {"kernel": kernel, "gamma": gamma, "coef0": coef0, "degree": degree})
     formula = Kernel(settings.kernel, settings.gamma, settings.coef0, settings.degree)
@@ -96,7 +151,7 @@ def _backend(device: DeviceChoice) -> Backend:
 
 
 def _matrices(**arrays: Any) -> list[np.ndarray]:
-    """Two arrays, contiguous and in the precision of the first. The check of their values waits for a GPU."""
+    """Two checked arrays, contiguous and in the precision of the first. The check of a CuPy array waits for its GPU."""
     matrices: list[np.ndarray] = []
     for name, matrix in arrays.items():
         if matrix.ndim != 2 or not matrix.shape[1] or matrix.dtype.kind not in "buif":

@@ -37,24 +37,65 @@ def segment(
 
     Parameters
     ----------
-    image
-        A NumPy, CuPy, Dask or Zarr array, which is read by window. Three channels of uint8 are taken as sRGB; other
-        channels are scaled to 0..100 by their automatic range. Pixels that are not finite are masked.
-    spatial_radius
-        In pixels: one number, or one for each spatial axis. A higher value smooths over larger details.
-    range_radius
-        In feature units. A higher value merges colours that lie further apart.
-    min_size
-        In pixels. Smaller regions join their most similar neighbour.
-    channel_axis
-        The axis that holds channels, or None if there is none.
-    chunk, device
-        As `compute.chunk` and `compute.device` in a config. Neither changes the labels.
+    image : array of shape ([Z,] Y, X), with an optional channel axis
+        A NumPy, CuPy, Dask or Zarr array of integers or floats, which is read window by window. Three channels of
+        uint8 are taken as sRGB and compared in CIE L*u*v*. Any other channel is scaled so that its automatic range
+        becomes 0 to 100. Pixels that are not finite are masked.
+    spatial_radius : float or sequence of float, optional
+        The radius of the mean-shift window in pixels: one number, or one for each spatial axis. A higher value smooths
+        over larger details, and takes longer.
+    range_radius : float, optional
+        The radius of the window in colour, in L*u*v* or scaled units. A higher value merges colours that lie further
+        apart, and so gives fewer regions.
+    min_size : int, optional
+        A region of fewer pixels joins its most similar neighbour. A higher value gives fewer, larger regions.
+    channel_axis : int or None, optional
+        The axis of `image` that holds channels, or None if there is none.
+    chunk : "auto", int or sequence of int, optional
+        The size of the boxes that are segmented one at a time: one length, or one for each spatial axis. A higher
+        value takes more memory, and repeats less work at their borders. It does not change the labels.
+    device : {"auto", "cuda", "opencl", "cpu"}, optional
+        Where to compute. "auto" takes a GPU if there is one. It does not change the labels.
 
     Returns
     -------
-    Labels from 1, in raster order of their first pixel and 0 where masked: a CuPy array for a CuPy image, else a NumPy
-    array. Where the labels would not fit in memory, use `run`.
+    labels : array of shape ([Z,] Y, X) and type uint32
+        Each pixel's region, numbered from 1 in raster order of the regions' first pixels, and 0 where masked. The type
+        is uint64 if the count needs it. It is a CuPy array if `image` is one, else a NumPy array.
+
+    See Also
+    --------
+    run : Segment a file into a result folder, for labels that do not fit in memory.
+
+    Notes
+    -----
+    The filter is joint spatial-range mean shift with a flat kernel [1]_, computed in integers. Neighbouring pixels
+    whose filtered colours are close then form a region.
+
+    References
+    ----------
+    .. [1] D. Comaniciu and P. Meer, "Mean shift: a robust approach toward feature space analysis", IEEE Transactions
+           on Pattern Analysis and Machine Intelligence 24(5), 603-619, 2002. :DOI:`10.1109/34.1000236`
+
+    Examples
+    --------
+    A red and a blue half, with one white pixel:
+
+    >>> import numpy as np
+    >>> from pipeline import segment
+    >>> image = np.zeros((3, 6, 3), np.uint8)
+    >>> image[:, :3], image[:, 3:], image[1, 1] = (200, 30, 30), (30, 30, 200), (255, 255, 255)
+    >>> segment(image, min_size=1, channel_axis=-1)
+    array([[1, 1, 1, 2, 2, 2],
+           [1, 3, 1, 2, 2, 2],
+           [1, 1, 1, 2, 2, 2]], dtype=uint32)
+
+    With a higher `min_size`, the white pixel joins the region around it:
+
+    >>> segment(image, min_size=4, channel_axis=-1)
+    array([[1, 1, 1, 2, 2, 2],
+           [1, 1, 1, 2, 2, 2],
+           [1, 1, 1, 2, 2, 2]], dtype=uint32)
     """
     meanshift = validate(
         MeanShiftConfig, {"spatial_radius": spatial_radius, "range_radius": range_radius, "min_size": min_size}

@@ -1,4 +1,4 @@
-"""seamfree doctor"""
+"""`seamfree doctor`: report the versions, the devices and the extras that are missing."""
 
 import argparse
 import platform
@@ -15,11 +15,13 @@ _LIBRARIES = ("numpy", "numba", "dask", "distributed", "zarr", "tifffile", "imag
 
 
 def add_parser(commands: Any) -> None:
+    """Add the command to the command line."""
     parser = commands.add_parser("doctor", help="report devices, versions and what to install")
     parser.set_defaults(main=main)
 
 
 def main(_: argparse.Namespace) -> None:
+    """Print the report."""
     print(*_report(), sep="\n")
 
 
