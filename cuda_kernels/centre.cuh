@@ -1,9 +1,8 @@
 // A mean-shift centre and its step, for both filter kernels.
 // Constants: CHANNELS, AXES (2 or 3), RADIUS_* (in 1/16 pixel), and the ellipsoid's WEIGHT_* and BOUND.
+// From pipeline/algorithms/meanshift.py: RANGE_STEPS, SUBPIXEL_BITS, MAX_ITERATIONS and CONVERGED.
 
-#define RANGE 64
-#define MAX_ITERATIONS 100
-#define CONVERGED 2
+#define SUBPIXELS (1 << SUBPIXEL_BITS)
 
 typedef struct {
     Vec at;  // in 1/16 pixel from the start pixel
@@ -18,9 +17,9 @@ typedef struct {
 } Sums;
 
 // The first pixel that is strictly within a radius of a position, and the one after the last.
-FUNCTION int window_start(int position, int radius) { return ((position - radius) >> 4) + 1; }
+FUNCTION int window_start(int position, int radius) { return ((position - radius) >> SUBPIXEL_BITS) + 1; }
 
-FUNCTION int window_stop(int position, int radius) { return (position + radius + 15) >> 4; }
+FUNCTION int window_stop(int position, int radius) { return (position + radius + (SUBPIXELS - 1)) >> SUBPIXEL_BITS; }
 
 // total / count, rounded half up. The mean is above -`floor`, which makes the division unsigned.
 FUNCTION int mean(int total, int count, int floor) {
@@ -30,7 +29,7 @@ FUNCTION int mean(int total, int count, int floor) {
 // The mean of integer offsets, in 1/16 pixel, taken from the window's start so that it cannot overflow.
 FUNCTION int mean_position(int total, int count, int position, int radius) {
     int start = window_start(position, radius);
-    return 16 * start + (int)((32u * (u32)(total - start * count) + (u32)count) / (u32)(2 * count));
+    return SUBPIXELS * start + (int)((2u * SUBPIXELS * (u32)(total - start * count) + (u32)count) / (u32)(2 * count));
 }
 
 FUNCTION bool drifted(Vec at) {
@@ -51,7 +50,7 @@ FUNCTION bool step_centre(Centre* centre, const Sums* sums) {
     centre->at = to;
 #pragma unroll
     for (int c = 0; c < CHANNELS; c++) {
-        int shift = mean(sums->feature[c], sums->count, RANGE);
+        int shift = mean(sums->feature[c], sums->count, RANGE_STEPS);
         centre->feature[c] += shift;
         change += shift * shift;
     }

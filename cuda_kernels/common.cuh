@@ -1,8 +1,7 @@
 // Helpers for every program. Grids are one-dimensional, in groups (CUDA's blocks) of THREADS threads.
-// Arrays are in z, y, x order.
+// Arrays are in z, y, x order. Constants: THREADS, and MASKED (the first feature of a masked pixel).
 
 #define ITEM (GROUP * THREADS + THREAD)
-#define MASKED (-2147483647 - 1)  // the first feature of a pixel that does not count
 
 typedef struct { int z, y, x; } Vec;
 

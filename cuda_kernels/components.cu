@@ -1,10 +1,8 @@
 // Connected components of the links within a box of the extended box, by lock-free union-find.
-// Constants: AXES (2 or 3).
+// Constants: AXES (2 or 3), and WORD (the most pixels that a thread scans along x).
 //
 // links[pixel * AXES + axis] is 1 where a pixel links to the next one along an axis; x is the last axis.
 // `parent` has an entry for each pixel of the box. It ends as the component's first pixel, or -1 where masked.
-
-#define WORD 32
 
 FUNCTION bool links_right(GLOBAL const u8* links, int pixel) { return links[pixel * AXES + AXES - 1]; }
 

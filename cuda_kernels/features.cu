@@ -1,7 +1,5 @@
 // The conversion of pixels to integer features. pipeline/algorithms/features.py and luv.py give the formulas.
-// Constants: CHANNELS, PIXEL (the pixels' type), LUV (0 or 1).
-
-#define CLAMP (1 << 30)
+// Constants: CHANNELS, PIXEL (the pixels' type), LUV (0 or 1), CLAMP.
 
 #if LUV
 // `tables` holds the white point (2), the matrix (9), the linear table (256) and the lightness table.

@@ -15,7 +15,8 @@ KERNEL filter_general(GLOBAL const int* RESTRICT features, Vec window, Vec start
         const int y_stop = min(window_stop(centre.at.y, RADIUS_Y), window.y - pixel.y);
         for (int z = max(window_start(centre.at.z, RADIUS_Z), -pixel.z); z < z_stop; z++) {
             for (int y = max(window_start(centre.at.y, RADIUS_Y), -pixel.y); y < y_stop; y++) {
-                int line = magnitude(16 * z - centre.at.z) * (RADIUS_Y + 1) + magnitude(16 * y - centre.at.y);
+                int line = magnitude(SUBPIXELS * z - centre.at.z) * (RADIUS_Y + 1) +
+                           magnitude(SUBPIXELS * y - centre.at.y);
                 int reach = half_lengths[line] + 1;
                 int x_stop = min(window_stop(centre.at.x, reach), window.x - pixel.x);
                 GLOBAL const int* row = features + ravel(plus(pixel, vec(z, y, 0)), window);
@@ -23,10 +24,10 @@ KERNEL filter_general(GLOBAL const int* RESTRICT features, Vec window, Vec start
                     if (row[x] == MASKED) continue;
                     int distance = 0;
                     for (int c = 0; c < CHANNELS; c++) {
-                        int difference = min(magnitude(row[c * plane + x] - centre.feature[c]), RANGE);
+                        int difference = min(magnitude(row[c * plane + x] - centre.feature[c]), RANGE_STEPS);
                         distance += difference * difference;
                     }
-                    if (distance >= RANGE * RANGE) continue;
+                    if (distance >= RANGE_STEPS * RANGE_STEPS) continue;
                     sums.count++;
                     sums.at = plus(sums.at, vec(z, y, x));
                     for (int c = 0; c < CHANNELS; c++) sums.feature[c] += row[c * plane + x] - centre.feature[c];

@@ -7,6 +7,10 @@
 // that read their windows in the same order would collide in the memory banks. Each starts at another line instead,
 // chosen by address: at every step the lanes of a warp read different banks.
 
+#if RANGE_STEPS != 64
+#error "add_pixel packs differences into bytes, which needs 64 steps in a range radius"
+#endif
+
 #define WORDS ((CHANNELS + 1) / 2)
 #define ONE_PIXEL 512  // a line's tally is its count of pixels times this, plus the sum of their places
 #define HOLE 0xffffu   // the first feature of a masked pixel: far from all others, even wrapped
@@ -45,12 +49,12 @@ FUNCTION void add_if(u32* total, u32 value, u32 stray, u32 distance, u32 limit) 
 }
 
 // Add a pixel to the sums, unless it is `outside` the window or out of range. Each half of `shifted` is a feature's
-// difference from the centre, plus RANGE. One that is negative borrows from its neighbour, but then the pixel is out.
+// difference from the centre, plus RANGE_STEPS. A negative one borrows from its neighbour, but then the pixel is out.
 FUNCTION void add_pixel(const u32* shifted, u32 outside, int place, u32* totals, u32* tally) {
-    u32 stray = outside, distance = shifted[0] - 1, limit = 2 * RANGE - 1;
+    u32 stray = outside, distance = shifted[0] - 1, limit = 2 * RANGE_STEPS - 1;
     if (CHANNELS > 1) {
         u32 any = 0;
-        distance = CHANNELS * RANGE * RANGE, limit = RANGE * RANGE;
+        distance = CHANNELS * RANGE_STEPS * RANGE_STEPS, limit = RANGE_STEPS * RANGE_STEPS;
 #pragma unroll
         for (int w = 0; w < WORDS; w += 2) {
             u32 second = w + 1 < WORDS ? shifted[w + 1] : 0, bytes = shifted[w] + (second << 8);
@@ -72,13 +76,13 @@ FUNCTION void sum_window(LOCAL const Cell* tile, LOCAL const u8* half_lengths, V
     for (int w = 0; w < WORDS; w++) totals[w] = 0;
 #pragma unroll
     for (int c = 0; c < CHANNELS; c++) {
-        u32 field = (u32)(RANGE - centre->feature[c]) << 16 * (c % 2);
+        u32 field = (u32)(RANGE_STEPS - centre->feature[c]) << 16 * (c % 2);
         shift[c / 2] = c % 2 ? shift[c / 2] + field : field;
     }
     const Vec first = vec(AXES == 3 ? window_start(centre->at.z, RADIUS_Z) : 0, window_start(centre->at.y, RADIUS_Y),
                           window_start(centre->at.x, RADIUS_X));
     const Vec corner = plus(pixel, first);
-    const int along = AXES == 3 ? centre->at.z - 16 * first.z : centre->at.y - 16 * first.y;
+    const int along = AXES == 3 ? centre->at.z - SUBPIXELS * first.z : centre->at.y - SUBPIXELS * first.y;
     const int bank = THREAD * (CHANNELS == 1 ? 2 : 1);
     int count = 0, columns = 0, rows = 0, places = 0;
 
@@ -86,8 +90,8 @@ FUNCTION void sum_window(LOCAL const Cell* tile, LOCAL const u8* half_lengths, V
     for (int line = 0; line < COLUMNS * ROWS; line++) {
         int column = (bank + line - corner.x) & (COLUMNS - 1), x = corner.x + column;
         int row = (ROW_STEP * ((bank + line) / COLUMNS - x / COLUMNS) - corner.y) & (ROWS - 1);
-        int entry = min(magnitude(16 * (first.x + column) - centre->at.x), RADIUS_X);
-        if (AXES == 3) entry += (RADIUS_X + 1) * min(magnitude(16 * (first.y + row) - centre->at.y), RADIUS_Y);
+        int entry = min(magnitude(SUBPIXELS * (first.x + column) - centre->at.x), RADIUS_X);
+        if (AXES == 3) entry += (RADIUS_X + 1) * min(magnitude(SUBPIXELS * (first.y + row) - centre->at.y), RADIUS_Y);
         int reach = half_lengths[entry];
         u32 outside = ~0u << window_stop(along, reach) | ~(~0u << window_start(along, reach)), tally = 0;
 
@@ -107,7 +111,8 @@ FUNCTION void sum_window(LOCAL const Cell* tile, LOCAL const u8* half_lengths, V
     sums->count = count;
     sums->at = vec(first.z * count + places, first.y * count + (AXES == 3 ? rows : places), first.x * count + columns);
 #pragma unroll
-    for (int c = 0; c < CHANNELS; c++) sums->feature[c] = (int)(totals[c / 2] >> 16 * (c % 2) & 0xffff) - RANGE * count;
+    for (int c = 0; c < CHANNELS; c++)
+        sums->feature[c] = (int)(totals[c / 2] >> 16 * (c % 2) & 0xffff) - RANGE_STEPS * count;
 }
 
 // Features minus `bias` lie in 64..65407. `half_lengths` is MeanShift.half_lengths along the lines.
@@ -131,7 +136,8 @@ KERNEL filter_tiled(GLOBAL const int* RESTRICT features, Vec window, Vec start, 
             u64 cell = counts ? 0 : HOLE;
 #pragma unroll
             for (int c = 4 * plane; c < 4 * plane + 4; c++)
-                if (c < CHANNELS && counts) cell |= (u64)(features[(i64)c * volume(window) + source] - bias) << 16 * (c % 4);
+                if (c < CHANNELS && counts)
+                    cell |= (u64)(features[(i64)c * volume(window) + source] - bias) << 16 * (c % 4);
             tile[plane * CELLS + i] = (Cell)cell;
         }
     }

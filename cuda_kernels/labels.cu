@@ -1,12 +1,10 @@
 // The labelling of a core: its fragments, their run-length encoding and their sums.
 // pipeline/algorithms/run_lengths.py and sums.py describe the results.
-// Constants: CHANNELS, AXES, NDIM, PIXEL, VALUE_LIMBS, SQUARE_LIMBS, and the columns *_AT and WIDTH.
+// Constants: CHANNELS, AXES, NDIM, PIXEL, WORD, LIMB_BITS, VALUE_LIMBS, SQUARE_LIMBS, and the columns *_AT and WIDTH.
 //
 // `parent` is the core's flattened components. Rows are cut into words of WORD pixels. A count of fragments and a
 // count of runs are packed in one u64: fragments << 32 | runs.
 
-#define WORD 32
-#define LIMB_BITS 23
 #define LIMB ((1 << LIMB_BITS) - 1)
 #define STACK 16  // one thread sums up to this many full-word runs in consecutive rows, to save atomic operations
 
@@ -86,7 +84,8 @@ FUNCTION void add_value(PIXEL pixel, Scale per_grid, i64* limbs) {
     limbs[1] += SQUARE_LIMBS == 1 ? value * value : value * value & LIMB;
     if (SQUARE_LIMBS == 2) limbs[SQUARE_LIMBS] += value * value >> LIMB_BITS;
 #else
-    const i64 value = (i64)floor(MULTIPLY64((double)pixel, per_grid) + 0.5), high = value >> LIMB_BITS, low = value & LIMB;
+    const i64 value = (i64)floor(MULTIPLY64((double)pixel, per_grid) + 0.5);
+    const i64 high = value >> LIMB_BITS, low = value & LIMB;
     const i64 middle = (low * low >> LIMB_BITS) + 2 * high * low, top = (middle >> LIMB_BITS) + high * high;
     limbs[0] += low, limbs[1] += high;
     limbs[2] += low * low & LIMB, limbs[3] += middle & LIMB, limbs[4] += top & LIMB, limbs[5] += top >> LIMB_BITS;
@@ -137,12 +136,14 @@ KERNEL add_runs(GLOBAL const u32* RESTRICT values, GLOBAL const u32* RESTRICT pl
 #pragma unroll
         for (int l = 0; l < VALUE_LIMBS; l++) ATOMIC_ADD64(&row[VALUES_AT + c * VALUE_LIMBS + l], limbs[l]);
 #pragma unroll
-        for (int l = 0; l < SQUARE_LIMBS; l++) ATOMIC_ADD64(&row[SQUARES_AT + c * SQUARE_LIMBS + l], limbs[VALUE_LIMBS + l]);
+        for (int l = 0; l < SQUARE_LIMBS; l++)
+            ATOMIC_ADD64(&row[SQUARES_AT + c * SQUARE_LIMBS + l], limbs[VALUE_LIMBS + l]);
     }
 }
 
 // The links out of the core's last layer along z, then y, then x.
-KERNEL copy_crossings(GLOBAL const u8* RESTRICT links, Vec extended, Vec in_extended, Vec core, GLOBAL u8* RESTRICT crossings) {
+KERNEL copy_crossings(GLOBAL const u8* RESTRICT links, Vec extended, Vec in_extended, Vec core,
+                      GLOBAL u8* RESTRICT crossings) {
     int index = ITEM;
     for (int axis = 3 - AXES; axis < 3; axis++) {
         const Vec face = vec(axis == 0 ? 1 : core.z, axis == 1 ? 1 : core.y, axis == 2 ? 1 : core.x);

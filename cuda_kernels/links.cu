@@ -1,6 +1,6 @@
 // The region rule, in rounds like those of Boruvka's algorithm. docs/algorithm.md explains why they give the same links
 // as Kruskal's algorithm, which goes through the edges in sorted order.
-// Constants: CHANNELS, AXES (2 or 3).
+// Constants: CHANNELS, AXES (2 or 3), and IN_DOUBT and HEAVY_COUNT, which index the `state` that the host reads.
 //
 // A region is named by its first pixel, which indexes `nodes`. An edge's number is its index in `links`.
 //
@@ -10,10 +10,6 @@
 
 #define NO_KEY (~(u64)0)
 #define HEAVY ((u64)1 << 31)
-
-// `state` is read by the host: whether the halo is in doubt, the count of heavy edges, then each round's edge count.
-#define IN_DOUBT 0
-#define HEAVY_COUNT 1
 
 typedef struct ALIGNED(16) {
     u64 best;  // the key of the lowest edge offered in this round
@@ -31,7 +27,9 @@ typedef struct {
     u64 slot;  // in `edges`
 } HeavyEdge;
 
-FUNCTION int stride(Vec shape, int axis) { return axis == AXES - 1 ? 1 : axis == AXES - 2 ? shape.x : shape.x * shape.y; }
+FUNCTION int stride(Vec shape, int axis) {
+    return axis == AXES - 1 ? 1 : axis == AXES - 2 ? shape.x : shape.x * shape.y;
+}
 
 // The next pixel along an axis, or -1.
 FUNCTION int neighbour(int pixel, Vec at, Vec shape, int axis) {
@@ -140,8 +138,8 @@ KERNEL rank_heavy_edges(GLOBAL const HeavyEdge* heavy, int count, GLOBAL Edge* e
 }
 
 // A round, step 1: keep the edges that still leave a small region, and offer each to its small ends.
-KERNEL offer_edges(GLOBAL Edge* edges, GLOBAL int* counts, int room, GLOBAL Node* nodes, int min_size, GLOBAL int* state,
-                   int count_at) {
+KERNEL offer_edges(GLOBAL Edge* edges, GLOBAL int* counts, int room, GLOBAL Node* nodes, int min_size,
+                   GLOBAL int* state, int count_at) {
     SHARED int kept;
     const int count = counts[GROUP];
     edges += (i64)GROUP * room;
@@ -185,8 +183,8 @@ KERNEL choose_edges(GLOBAL const Edge* RESTRICT edges, GLOBAL const int* RESTRIC
 
 // Step 3: a region is settled if its chain of lowest edges holds `min_size` pixels. Meeting a region that another
 // thread has just settled only shortens the walk. A region that waits keeps its lowest edge; one that grew looks again.
-KERNEL settle_regions(GLOBAL const Edge* RESTRICT edges, GLOBAL const int* RESTRICT counts, int room, GLOBAL Node* nodes,
-                      int min_size) {
+KERNEL settle_regions(GLOBAL const Edge* RESTRICT edges, GLOBAL const int* RESTRICT counts, int room,
+                      GLOBAL Node* nodes, int min_size) {
     for (int e = THREAD; e < counts[GROUP]; e += THREADS) {
         const Edge edge = edges[(i64)GROUP * room + e];
         const bool by_a = nodes[edge.a].best == edge.key;

@@ -2,9 +2,8 @@
 //
 // A general compressor searches for matches. In labels they are known: a pixel nearly always repeats the one above it,
 // the one before it, or one a little to the right above. The entropy tables are fixed; pipeline/backends/gpu/zstd.py
-// makes them. Constants: BLOCK (labels in a block), ROOM (its most bytes), ACCURACY, CODES, HEADER_BYTES.
+// makes them. Constants: BLOCK (labels in a block), ROOM (its most bytes), ACCURACY, CODES, HEADER_BYTES, WORD.
 
-#define WORD 32
 #define REACH 8  // how far to the right, in the row above, a label is looked for
 
 // Write the box of `shape` at `start` in a chunk to `at` in `labels`. `table` gives each fragment's label.
@@ -19,8 +18,8 @@ KERNEL paint_runs(GLOBAL const u32* RESTRICT starts, GLOBAL const int* RESTRICT 
 }
 
 // Take every `step`th label, and lay them out tile after tile from `first`. Past the labels' end a tile holds 0.
-KERNEL cut_tiles(GLOBAL const u32* RESTRICT labels, Vec labels_shape, Vec step, Vec tile, Vec tiles, GLOBAL u32* RESTRICT out,
-                 int first) {
+KERNEL cut_tiles(GLOBAL const u32* RESTRICT labels, Vec labels_shape, Vec step, Vec tile, Vec tiles,
+                 GLOBAL u32* RESTRICT out, int first) {
     if (ITEM >= volume(tiles) * volume(tile)) return;
     const Vec which = unravel(ITEM / volume(tile), tiles), inner = unravel(ITEM % volume(tile), tile);
     const Vec at = vec((which.z * tile.z + inner.z) * step.z, (which.y * tile.y + inner.y) * step.y,

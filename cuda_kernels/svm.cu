@@ -1,27 +1,27 @@
 // SVM kernel matrices, and prediction that never stores one. Follows points.cuh.
-// Constants: FORMULA (0 linear, 1 poly, 2 rbf, 3 sigmoid, 4 expanded rbf); for prediction, CLASSES and RAW (the
+// Constants: FORMULA, which is one of LINEAR, POLY, RBF, SIGMOID and EXPANDED_RBF; for prediction, CLASSES and RAW (the
 // features' type before they are standardized).
 //
 // The expanded rbf takes half the instructions. A point x becomes (x, |x|^2, 1), and the host lengthens the vectors so
 // that their dot product with it is the kernel's logarithm to base 2.
 
-#define IS_RBF (FORMULA == 2)
+#define IS_RBF (FORMULA == RBF)
 
 FUNCTION VALUE bounded(VALUE value, VALUE largest) { return value == value ? fmin(fmax(value, -largest), largest) : 0; }
 
 // `sum` is a squared distance for rbf, and a dot product for the others.
 FUNCTION VALUE kernel_value(VALUE sum, VALUE gamma, VALUE coef0, int degree, VALUE largest) {
-#if FORMULA == 0
+#if FORMULA == LINEAR
     return bounded(sum, largest);
-#elif FORMULA == 1
+#elif FORMULA == POLY
     VALUE base = fma(gamma, bounded(sum, largest), coef0), power = 1;
     for (; degree; degree >>= 1, base *= base) {
         if (degree & 1) power *= base;
     }
     return bounded(power, largest);
-#elif FORMULA == 2
+#elif FORMULA == RBF
     return exp(-gamma * fmin(sum, largest));
-#elif FORMULA == 3
+#elif FORMULA == SIGMOID
     return tanh(fma(gamma, bounded(sum, largest), coef0));
 #else
     return exp2(sum);
@@ -41,7 +41,8 @@ KERNEL kernel_matrix(GLOBAL const Quad* RESTRICT a, int rows, int slice, GLOBAL 
         measure(&held, a, row, IS_RBF, sums);
         EACH_POINT(i) {
             int column = point_of(group, i);
-            if (column < columns) matrix[(i64)row * columns + column] = kernel_value(sums[i], gamma, coef0, degree, largest);
+            if (column < columns)
+                matrix[(i64)row * columns + column] = kernel_value(sums[i], gamma, coef0, degree, largest);
         }
     }
 }
@@ -57,14 +58,14 @@ KERNEL standardize(GLOBAL const RAW* RESTRICT raw, int count, int features, GLOB
         VALUE value = ((VALUE)raw[at] - offsets[f]) / scales[f];
         points[at] = value, square = fma(value, value, square);
     }
-    if (FORMULA == 4) points[at] = square, points[at + count] = 1;
+    if (FORMULA == EXPANDED_RBF) points[at] = square, points[at + count] = 1;
 }
 
 // The vectors of class c end at `ends[c]`. Each has a coefficient against every other class, in order.
-KERNEL predict_classes(GLOBAL const VALUE* RESTRICT points, int count, int features, GLOBAL const Quad* RESTRICT vectors,
-                       GLOBAL const int* RESTRICT ends, GLOBAL const VALUE* RESTRICT coefficients,
-                       GLOBAL const VALUE* RESTRICT intercepts, VALUE gamma, VALUE coef0, int degree, VALUE largest,
-                       GLOBAL u8* RESTRICT classes) {
+KERNEL predict_classes(GLOBAL const VALUE* RESTRICT points, int count, int features,
+                       GLOBAL const Quad* RESTRICT vectors, GLOBAL const int* RESTRICT ends,
+                       GLOBAL const VALUE* RESTRICT coefficients, GLOBAL const VALUE* RESTRICT intercepts,
+                       VALUE gamma, VALUE coef0, int degree, VALUE largest, GLOBAL u8* RESTRICT classes) {
     HeldPoints held;
     load_points(&held, points, count, features, 1, GROUP);
     VALUE decisions[PAIRS][POINTS];

@@ -110,7 +110,9 @@ def test_opencl_keeps_within_a_small_devices_limits(monkeypatch):
     monkeypatch.setattr(backend.runtime, "capabilities", small)
     programs, launch = set(), backend.runtime.launch
     monkeypatch.setattr(
-        backend.runtime, "launch", lambda program, *rest: programs.add(program) or launch(program, *rest)
+        backend.runtime,
+        "launch",
+        lambda program, *rest, **named: programs.add(program) or launch(program, *rest, **named),
     )
     image, valid = patches(rng, (50, 70), 3, np.int32, 0, 800), holes(rng, (50, 70))
     check_filter(backend, image, valid, (5, 5))

@@ -1,13 +1,13 @@
 """Every kernel compiles as CUDA. NVRTC needs no GPU, and a run on OpenCL says which programs there are."""
 
 import multiprocessing
-import re
 from concurrent.futures import ProcessPoolExecutor
 from importlib.resources import files
 
 import numpy as np
 import pytest
 
+import cuda_kernels
 import pipeline
 from tests.conftest import open_backend
 from tests.support.images import patches
@@ -32,7 +32,9 @@ def test_every_kernel_compiles_for_cuda(monkeypatch, tmp_path):
     backend, programs = open_backend("opencl"), set()
     launch = backend.runtime.launch
     monkeypatch.setattr(
-        backend.runtime, "launch", lambda program, *rest: programs.add(program) or launch(program, *rest)
+        backend.runtime,
+        "launch",
+        lambda program, *rest, **named: programs.add(program) or launch(program, *rest, **named),
     )
     rng = np.random.default_rng(0)
     pipeline.segment(patches(rng, (20, 20), 3), channel_axis=-1, device="opencl")
@@ -42,8 +44,8 @@ def test_every_kernel_compiles_for_cuda(monkeypatch, tmp_path):
     exercise(backend)
     run_on(patches(rng, (20, 20), 3), tmp_path, compute={"device": "opencl"})
 
-    sources = [path.read_text() for path in files("cuda_kernels").iterdir() if path.name.endswith(".cu")]
-    kernels = {name for source in sources for name in re.findall(r"^KERNEL (\w+)", source, re.MULTILINE)}
+    sources = [path.name for path in files("cuda_kernels").iterdir() if path.name.endswith(".cu")]
+    kernels = {name for source in sources for name in cuda_kernels.signatures(source)}
     # NVRTC exports symbols that crash PoCL's compiler, so it gets a process of its own.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         for architecture in ("sm_75", "sm_90"):

@@ -13,7 +13,7 @@ from pipeline.base.device import Device, UnavailableError
 
 
 def _wait() -> None:
-    """Sleep until this thread's queue is done. A stream's own `synchronize` would spin on a core that could decode."""
+    """Sleep until this thread's stream is done. A stream's own `synchronize` would spin on a core that could decode."""
     if not cupy.cuda.get_current_stream().done:
         done = cupy.cuda.Event(block=True, disable_timing=True)
         done.record()
@@ -42,8 +42,8 @@ class CudaRuntime(Runtime):
         return np.frombuffer(pinned, dtype, count).reshape(shape)
 
     @contextmanager
-    def _using(self, queue: Any) -> Iterator[None]:
-        with queue:
+    def _using(self, stream: Any) -> Iterator[None]:
+        with stream:
             try:
                 yield
             except cupy.cuda.memory.OutOfMemoryError as error:

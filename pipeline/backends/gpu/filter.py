@@ -3,32 +3,42 @@
 import numpy as np
 
 from pipeline.algorithms.backend import Features
-from pipeline.algorithms.meanshift import NARROW_SPAN, RANGE_STEPS, MeanShift
-from pipeline.backends.gpu.runtime import Buffer, Runtime
+from pipeline.algorithms.meanshift import CONVERGED, MAX_ITERATIONS, NARROW_SPAN, RANGE_STEPS, SUBPIXEL_BITS, MeanShift
+from pipeline.backends.gpu.arguments import Buffer
+from pipeline.backends.gpu.runtime import Runtime
 from pipeline.backends.gpu.tiling import choose_tiling
 from pipeline.base.geometry import Box, Grid
+
+_CONSTANTS = {
+    "RANGE_STEPS": RANGE_STEPS,
+    "SUBPIXEL_BITS": SUBPIXEL_BITS,
+    "MAX_ITERATIONS": MAX_ITERATIONS,
+    "CONVERGED": CONVERGED,
+}
 
 
 def filter_features(runtime: Runtime, features: Features, box: Box, meanshift: MeanShift) -> Buffer:
     """Filter a box of the window, with the tiled kernel where its limits allow, else with the general one."""
     channels, *window = features.values.shape
     weights, bound = meanshift.ellipsoid
-    defines = {"CHANNELS": channels, "AXES": meanshift.axes, "BOUND": bound}
+    defines = {"CHANNELS": channels, "AXES": meanshift.axes, "BOUND": bound, **_CONSTANTS}
     for axis, radius, weight in zip("ZYX", meanshift.radii, weights, strict=True):
         defines |= {f"RADIUS_{axis}": radius, f"WEIGHT_{axis}": weight}
     filtered = runtime.empty((channels, *box.shape), np.int32)
-    source = features.values, tuple(window), box.start, box.shape
+    boxes = {"window": tuple(window), "start": box.start, "shape": box.shape}
+    common = {"features": features.values, "filtered": filtered, **boxes}
 
     limits = runtime.capabilities
     tiling = choose_tiling(meanshift, channels, limits.shared_bytes, limits.group_threads)
     if tiling is None or features.highest - features.lowest > NARROW_SPAN:
         program = runtime.program("centre.cuh", "filter_general.cu", threads=128, **defines)
         half_lengths = runtime.upload(meanshift.half_lengths(2))
-        runtime.launch(program, "filter_general", box.size, *source, half_lengths, filtered)
+        runtime.launch(program, "filter_general", box.size, **common, half_lengths=half_lengths)
     else:
         sizes = {"threads": tiling.threads, "shared_bytes": tiling.shared_bytes}
         program = runtime.program("centre.cuh", "filter_tiled.cu", **sizes, **defines, **tiling.defines)
         half_lengths = runtime.upload(meanshift.half_lengths(3 - meanshift.axes))
         items = len(Grid(box.shape, tiling.tile)) * tiling.threads
-        runtime.launch(program, "filter_tiled", items, *source, half_lengths, filtered, features.lowest - RANGE_STEPS)
+        bias = features.lowest - RANGE_STEPS
+        runtime.launch(program, "filter_tiled", items, **common, half_lengths=half_lengths, bias=bias)
     return filtered

@@ -4,9 +4,10 @@ import numpy as np
 
 from pipeline.algorithms.backend import ChunkBoxes, Features, Fragments
 from pipeline.algorithms.run_lengths import WORD, RunLengths
-from pipeline.algorithms.sums import SumLayout
+from pipeline.algorithms.sums import LIMB_BITS, SumLayout
+from pipeline.backends.gpu.arguments import Buffer, c_type
 from pipeline.backends.gpu.links import components
-from pipeline.backends.gpu.runtime import Buffer, Program, Runtime, c_type
+from pipeline.backends.gpu.runtime import Program, Runtime
 from pipeline.base.geometry import Box, ceil_div
 
 
@@ -18,6 +19,7 @@ def label_core(
     sizes = ("channels", "ndim", "value_limbs", "square_limbs", "width")
     columns = ("features_at", "values_at", "squares_at", "lowest_at", "highest_at")
     defines = {name.upper(): getattr(layout, name) for name in (*sizes, *columns)}
+    defines |= {"WORD": WORD, "LIMB_BITS": LIMB_BITS}
     program = runtime.program("labels.cu", AXES=links.shape[3], PIXEL=c_type(features.pixels.dtype), **defines)
     parent = components(runtime, filtered, links, inner)
 
@@ -25,22 +27,49 @@ def label_core(
     starts, roots = runtime.empty(words.shape, np.uint32), runtime.empty(words.size, np.uint32)
     before = runtime.empty(words.size, np.uint64)
     group_totals = runtime.empty(ceil_div(words.size, program.threads), np.uint64)
-    runtime.launch(program, "mark_words", words.size, parent, core.shape, starts, roots, before, group_totals)
+    marks = {"parent": parent, "core": core.shape, "starts": starts, "roots": roots, "before": before}
+    runtime.launch(program, "mark_words", words.size, **marks, group_totals=group_totals)
     totals = runtime.download(group_totals)
     running = np.cumsum(totals)
     fragments, runs = divmod(int(running[-1]), 2**32)
 
     values, places = runtime.empty(runs, np.uint32), runtime.empty(runs, np.uint32)
     firsts, sums = runtime.empty(fragments, np.int64), runtime.zeros((fragments, layout.width), np.int64)
-    where = parent, core.shape, core.start
-    counts = starts, roots, before, runtime.upload(running - totals)
-    runtime.launch(program, "write_runs", core.size, *where, boxes.image, *counts, values, places, firsts, sums)
+    runtime.launch(
+        program,
+        "write_runs",
+        core.size,
+        **marks,
+        origin=core.start,
+        image=boxes.image,
+        group_before=runtime.upload(running - totals),
+        values=values,
+        places=places,
+        firsts=firsts,
+        sums=sums,
+    )
 
     per_grid = runtime.upload((1 / np.array(layout.grids)).astype(np.int32 if layout.value_limbs == 1 else np.float64))
-    in_extended = boxes.extended.shape, inner.start
-    in_window = boxes.window.shape, core.within(boxes.window).start
-    images = filtered, *in_extended, features.pixels, *in_window
-    runtime.launch(program, "add_runs", runs, values, places, runs, starts, *where, *images, per_grid, sums)
+    runtime.launch(
+        program,
+        "add_runs",
+        runs,
+        values=values,
+        places=places,
+        runs=runs,
+        starts=starts,
+        parent=parent,
+        core=core.shape,
+        origin=core.start,
+        filtered=filtered,
+        extended=boxes.extended.shape,
+        in_extended=inner.start,
+        pixels=features.pixels,
+        window=boxes.window.shape,
+        in_window=core.within(boxes.window).start,
+        per_grid=per_grid,
+        sums=sums,
+    )
 
     crossings = _crossings(runtime, program, links, inner)
     encoded = RunLengths(runtime.download(starts), runtime.download(values))
@@ -53,7 +82,8 @@ def _crossings(runtime: Runtime, program: Program, links: Buffer, core: Box) -> 
     faces = [core.section(axis, 0) for axis in range(3)]
     ends = np.cumsum([face.size for face in faces[flat_axes:]])
     joined = runtime.empty(int(ends[-1]), bool)
-    runtime.launch(program, "copy_crossings", int(ends[-1]), links, links.shape[:3], core.start, core.shape, joined)
+    boxes = {"extended": links.shape[:3], "in_extended": core.start, "core": core.shape}
+    runtime.launch(program, "copy_crossings", int(ends[-1]), links=links, **boxes, crossings=joined)
     linked = np.split(runtime.download(joined), ends[:-1])
     return tuple(
         linked[axis - flat_axes].reshape(face.shape) if axis >= flat_axes else np.broadcast_to(False, face.shape)

@@ -6,7 +6,8 @@ import numpy as np
 
 from pipeline.algorithms.backend import Features
 from pipeline.algorithms.local_statistics import LocalStatistics
-from pipeline.backends.gpu.runtime import Buffer, Runtime
+from pipeline.backends.gpu.arguments import Buffer
+from pipeline.backends.gpu.runtime import Runtime
 from pipeline.base.geometry import Box
 
 
@@ -18,12 +19,13 @@ def pixel_features(runtime: Runtime, features: Features, box: Box, statistics: L
     sums, wider = runtime.empty((3, count), np.int64), runtime.empty((3, count), np.int64)
     out = runtime.empty((statistics.features, box.size), np.float32)
     for radii, channel, mean_row, std_row in statistics.rows():
-        runtime.launch(program, "start_sums", count, values, count, channel, sums)
+        runtime.launch(program, "start_sums", count, features=values, count=count, channel=channel, sums=sums)
         for axis, radius in enumerate(radii):
             if radius:
-                line = window[axis], math.prod(window[axis + 1 :]), radius
-                runtime.launch(program, "sum_along", 3 * count, sums, 3 * count, *line, wider)
+                line = {"length": window[axis], "stride": math.prod(window[axis + 1 :]), "radius": radius}
+                runtime.launch(program, "sum_along", 3 * count, sums=sums, items=3 * count, **line, wider=wider)
                 sums, wider = wider, sums
-        arguments = values, sums, window, channel, box.start, box.shape, mean_row, std_row, out
-        runtime.launch(program, "write_moments", box.size, *arguments)
+        source = {"features": values, "sums": sums, "window": window, "channel": channel}
+        target = {"start": box.start, "shape": box.shape, "mean_row": mean_row, "std_row": std_row, "out": out}
+        runtime.launch(program, "write_moments", box.size, **source, **target)
     return out

@@ -8,12 +8,15 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from pipeline.algorithms.backend import Frames, Tiles
-from pipeline.algorithms.run_lengths import LabelledChunk
+from pipeline.algorithms.run_lengths import WORD, LabelledChunk
 from pipeline.backends.gpu import zstd
-from pipeline.backends.gpu.runtime import Buffer, Program, Runtime
+from pipeline.backends.gpu.arguments import Buffer
+from pipeline.backends.gpu.runtime import Program, Runtime
 from pipeline.base.geometry import Box, Grid, Vec, ceil_div, vec
 
-_ROOM = 8 * zstd.BLOCK  # a label takes 4 bytes as a literal, and under 7 as a sequence of its own
+_ROOM = (
+    8 * zstd.BLOCK
+)  # the most bytes of a block: a label takes 4 bytes as a literal, and under 7 as a sequence of its own
 
 
 def pack(
@@ -21,14 +24,25 @@ def pack(
 ) -> tuple[list[Frames], np.ndarray | None]:
     """Paint a block of uint32 labels, and compress the tiles of each level. See `Packer.pack`."""
     sizes = {"BLOCK": zstd.BLOCK, "ACCURACY": zstd.ACCURACY, "CODES": zstd.CODES, "HEADER_BYTES": len(zstd.HEADER)}
-    program = runtime.program("pack.cu", ROOM=_ROOM, **sizes)
+    program = runtime.program("pack.cu", ROOM=_ROOM, WORD=WORD, **sizes)
     labels = runtime.empty(block.shape, np.uint32)
+    painted = {"labels": labels, "labels_shape": block.shape}
     for piece in pieces:
         runs, shared = piece.runs, piece.box & block
-        source = runtime.upload(runs.starts), runtime.upload(runs.first_runs), runs.starts.shape
-        values = runtime.upload(runs.values), runtime.upload(piece.labels)
-        where = shared.within(piece.box).start, shared.shape, labels, block.shape, shared.within(block).start
-        runtime.launch(program, "paint_runs", shared.size, *source, *values, *where)
+        runtime.launch(
+            program,
+            "paint_runs",
+            shared.size,
+            starts=runtime.upload(runs.starts),
+            first_runs=runtime.upload(runs.first_runs),
+            words=runs.starts.shape,
+            values=runtime.upload(runs.values),
+            table=runtime.upload(piece.labels),
+            start=shared.within(piece.box).start,
+            shape=shared.shape,
+            **painted,
+            at=shared.within(block).start,
+        )
 
     def sampled(step: Vec) -> Vec:
         return vec(map(ceil_div, block.shape, step))
@@ -38,17 +52,16 @@ def pack(
     tiles, blocks = runtime.empty(firsts[-1], np.uint32), []
     for level, grid, first in zip(levels, grids, firsts, strict=False):
         size, (_, height, width) = math.prod(grid.cell), grid.cell
-        cutting = labels, block.shape, level.step, grid.cell, grid.counts, tiles, first
-        runtime.launch(program, "cut_tiles", len(grid) * size, *cutting)
+        cut = {"step": level.step, "tile": grid.cell, "tiles": grid.counts}
+        runtime.launch(program, "cut_tiles", len(grid) * size, **painted, **cut, out=tiles, first=first)
         tile, start = np.meshgrid(first + size * np.arange(len(grid)), np.arange(0, size, zstd.BLOCK), indexing="ij")
         blocks.append(np.column_stack(np.broadcast_arrays(tile.ravel(), size, width, height * width, start.ravel())))
     coarse = None
     if next_step is not None:
         shape = sampled(next_step)
         coarse = runtime.empty(shape, np.uint32)
-        runtime.launch(
-            program, "cut_tiles", math.prod(shape), labels, block.shape, next_step, shape, (1, 1, 1), coarse, 0
-        )
+        cut = {"step": next_step, "tile": shape, "tiles": (1, 1, 1)}
+        runtime.launch(program, "cut_tiles", math.prod(shape), **painted, **cut, out=coarse, first=0)
 
     frames = iter(_encode(runtime, program, tiles, np.concatenate(blocks).astype(np.int32)))
     by_level = []
@@ -62,13 +75,25 @@ def _encode(runtime: Runtime, program: Program, tiles: Buffer, blocks: np.ndarra
     """Each tile's Zstandard frame, or None if the tile is all 0. `blocks` has the rows of the kernel's `Block`."""
     count = len(blocks)
     encoded, signed_sizes = runtime.empty((count, _ROOM), np.uint8), runtime.empty(count, np.int32)
-    tables = map(runtime.upload, (blocks, zstd.HEADER, zstd.TRANSITIONS, zstd.LENGTHS))
-    outputs = runtime.empty((count, zstd.BLOCK), np.uint64), encoded, signed_sizes
-    runtime.launch(dataclasses.replace(program, threads=1), "encode_blocks", count, tiles, *tables, *outputs)
+    sequences = runtime.empty((count, zstd.BLOCK), np.uint64)
+    runtime.launch(
+        dataclasses.replace(program, threads=1),
+        "encode_blocks",
+        count,
+        tiles=tiles,
+        blocks=runtime.upload(blocks),
+        header=runtime.upload(zstd.HEADER),
+        transitions=runtime.upload(zstd.TRANSITIONS),
+        lengths=runtime.upload(zstd.LENGTHS),
+        sequences=sequences,
+        out=encoded,
+        sizes=signed_sizes,
+    )
     sizes = runtime.download(signed_sizes)
     ends = np.concatenate([[0], np.cumsum(np.abs(sizes))]).astype(np.int32)
     joined = runtime.empty(int(ends[-1]), np.uint8)
-    runtime.launch(program, "join_blocks", count * program.threads, encoded, runtime.upload(ends), joined)
+    items = count * program.threads
+    runtime.launch(program, "join_blocks", items, encoded=encoded, ends=runtime.upload(ends), joined=joined)
     data = runtime.download(joined).data
     starts = np.flatnonzero(blocks[:, -1] == 0)
     spans = zip(

@@ -5,8 +5,9 @@ import math
 import numpy as np
 
 from pipeline.algorithms.kmeans import LIMB_BITS, LIMBS, SUMS_AT
-from pipeline.algorithms.svm import HEADROOM, Kernel, SvmWeights
-from pipeline.backends.gpu.runtime import Buffer, Program, Runtime, c_type
+from pipeline.algorithms.svm import HEADROOM, KERNELS, Kernel, SvmWeights
+from pipeline.backends.gpu.arguments import Buffer, c_type
+from pipeline.backends.gpu.runtime import Program, Runtime
 from pipeline.base.errors import UserError
 from pipeline.base.geometry import ceil_div
 
@@ -15,8 +16,10 @@ _THREAD_BYTES = 320  # the most that a thread's points may take, where it holds 
 _MOST_POINTS = 4
 _THREADS = 128
 _TABLE_SUMS = 2**15  # in all copies of the clusters' table
-_EXPANDED_RBF = 4
+_EXPANDED_RBF = len(KERNELS)
+_FORMULAS = {name.upper(): number for number, name in enumerate(KERNELS)} | {"EXPANDED_RBF": _EXPANDED_RBF}
 _LARGEST_TERM = 128  # of the expanded rbf
+_QUAD = 4  # the values of a reference that a kernel loads at once
 _SLICE = 64  # rows of a kernel matrix for each group
 
 
@@ -27,8 +30,19 @@ def nearest(runtime: Runtime, points: Buffer, centres: np.ndarray, planar: bool)
     program, points_each = _program(runtime, "nearest.cu", points.dtype, features)
     labels = runtime.empty(count, np.int32)
     distances = runtime.empty(count, np.int64 if points.dtype.kind == "i" else points.dtype)
-    arguments = points, count, features, planar, _references(runtime, centres, points.dtype), clusters
-    runtime.launch(program, "nearest_centre", ceil_div(count, points_each), *arguments, labels, distances)
+    runtime.launch(
+        program,
+        "nearest_centre",
+        ceil_div(count, points_each),
+        points=points,
+        count=count,
+        features=features,
+        planar=planar,
+        centres=_references(runtime, centres, points.dtype),
+        clusters=clusters,
+        labels=labels,
+        distances=distances,
+    )
     return labels, distances
 
 
@@ -39,20 +53,44 @@ def tally(runtime: Runtime, points: Buffer, weights: Buffer | None, centres: np.
     count, width = labels.shape[0], SUMS_AT + features
     copies = max(_TABLE_SUMS // (clusters * width), 1)
     tables = runtime.zeros((copies, clusters, width), np.int64)
-    program = runtime.program("tally.cu", LIMBS=LIMBS, LIMB_BITS=LIMB_BITS)
-    arguments = points, count, features, weights or distances, weights is not None, labels, distances
-    runtime.launch(program, "tally_clusters", count, *arguments, clusters, copies, tables)
+    program = runtime.program("tally.cu", LIMBS=LIMBS, LIMB_BITS=LIMB_BITS, SUMS_AT=SUMS_AT)
+    runtime.launch(
+        program,
+        "tally_clusters",
+        count,
+        points=points,
+        count=count,
+        features=features,
+        weights=weights or distances,  # any buffer will do where it is not read
+        weighted=weights is not None,
+        labels=labels,
+        distances=distances,
+        clusters=clusters,
+        copies=copies,
+        tables=tables,
+    )
     return runtime.download(tables).sum(axis=0)
 
 
 def kernel_matrix(runtime: Runtime, a: np.ndarray, b: np.ndarray, kernel: Kernel) -> np.ndarray:
     """The SVM kernel of each row of `a` with each row of `b`."""
     (rows, features), columns = a.shape, len(b)
-    program, points_each = _program(runtime, "svm.cu", a.dtype, features, FORMULA=kernel.formula)
+    program, points_each = _program(runtime, "svm.cu", a.dtype, features, FORMULA=kernel.formula, **_FORMULAS)
     matrix = runtime.empty((rows, columns), a.dtype)
     groups = ceil_div(columns, points_each * program.threads) * ceil_div(rows, _SLICE)
-    arguments = _references(runtime, a, a.dtype), rows, _SLICE, runtime.upload(b), columns, features
-    runtime.launch(program, "kernel_matrix", groups * program.threads, *arguments, *kernel.arguments(a.dtype), matrix)
+    runtime.launch(
+        program,
+        "kernel_matrix",
+        groups * program.threads,
+        a=_references(runtime, a, a.dtype),
+        rows=rows,
+        slice=_SLICE,
+        b=runtime.upload(b),
+        columns=columns,
+        features=features,
+        **_parameters(kernel, a.dtype),
+        matrix=matrix,
+    )
     return runtime.download(matrix)
 
 
@@ -61,17 +99,34 @@ def predict(runtime: Runtime, raw: Buffer, weights: SvmWeights, dtype: np.dtype)
     (features, count), classes = raw.shape, len(weights.counts)
     formula, vectors = _fastest_form(weights.kernel, weights.vectors)
     defines, length = {"FORMULA": formula, "CLASSES": classes, "RAW": c_type(raw.dtype)}, vectors.shape[1]
-    program, points_each = _program(runtime, "svm.cu", dtype, length, classes - 1, **defines)
+    program, points_each = _program(runtime, "svm.cu", dtype, length, classes - 1, **defines, **_FORMULAS)
     offsets, scales, coefficients, intercepts = (
         runtime.upload(array.astype(dtype, order="C"))
         for array in (weights.offsets, weights.scales, weights.coefficients, weights.intercepts)
     )
-    model = _references(runtime, vectors, dtype), runtime.upload(weights.ends), coefficients, intercepts
+    references, ends = _references(runtime, vectors, dtype), runtime.upload(weights.ends)
     points, winners = runtime.empty((length, count), dtype), runtime.empty(count, np.uint8)
-    runtime.launch(program, "standardize", count, raw, count, features, offsets, scales, points)
-    arguments = points, count, length, *model, *weights.kernel.arguments(dtype, HEADROOM), winners
-    runtime.launch(program, "predict_classes", ceil_div(count, points_each), *arguments)
+    scaling = {"offsets": offsets, "scales": scales}
+    runtime.launch(program, "standardize", count, raw=raw, count=count, features=features, **scaling, points=points)
+    runtime.launch(
+        program,
+        "predict_classes",
+        ceil_div(count, points_each),
+        points=points,
+        count=count,
+        features=length,
+        vectors=references,
+        ends=ends,
+        coefficients=coefficients,
+        intercepts=intercepts,
+        **_parameters(weights.kernel, dtype, HEADROOM),
+        classes=winners,
+    )
     return runtime.download(winners)
+
+
+def _parameters(kernel: Kernel, dtype: np.dtype, headroom: float = 1) -> dict[str, object]:
+    return dict(zip(("gamma", "coef0", "degree", "largest"), kernel.arguments(dtype, headroom), strict=True))
 
 
 def _fastest_form(kernel: Kernel, vectors: np.ndarray) -> tuple[int, np.ndarray]:
@@ -87,17 +142,17 @@ def _program(
 ) -> tuple[Program, int]:
     """A program over points.cuh, and the points that each thread takes. A point also has `sums` in registers."""
     if dtype == np.float64 and not runtime.capabilities.doubles:
-        raise UserError(f"{runtime.device.name} lacks fp64, which float64 needs: use float32 or device cpu")
+        raise UserError(f"{runtime.device.name} lacks fp64, which float64 needs: use float32, or the device cpu")
     held = features if features * dtype.itemsize <= _POINT_BYTES else 0
     points_each = min(max(_THREAD_BYTES // ((features + sums) * dtype.itemsize), 1), _MOST_POINTS) if held else 1
     integer = dtype.kind == "i"
     types = {"VALUE": c_type(dtype), "SUM": "i64" if integer else c_type(dtype), "INTEGER": int(integer)}
-    constants = {**types, "FEATURES": held, "POINTS": points_each, **defines}
+    constants = {**types, "FEATURES": held, "POINTS": points_each, "QUAD": _QUAD, **defines}
     return runtime.program("points.cuh", file, threads=_THREADS, shared_bytes=0, **constants), points_each
 
 
 def _references(runtime: Runtime, rows: np.ndarray, dtype: np.dtype) -> Buffer:
-    """Upload centres or support vectors, with each row padded to a multiple of the kernel's `Quad`."""
-    padded = np.zeros((len(rows), 4 * ceil_div(rows.shape[1], 4)), dtype)
+    """Upload centres or support vectors, with each row padded to a multiple of `_QUAD`."""
+    padded = np.zeros((len(rows), _QUAD * ceil_div(rows.shape[1], _QUAD)), dtype)
     padded[:, : rows.shape[1]] = rows
     return runtime.upload(padded)

@@ -1,4 +1,4 @@
-"""What the shared GPU code needs from CUDA or OpenCL: memory, and a way to launch the kernels in `cuda_kernels`."""
+"""The base of the CUDA and OpenCL runtimes: streams, device memory, and launches of the kernels in `cuda_kernels`."""
 
 import math
 import threading
@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
 from queue import LifoQueue
 from typing import Any
 
@@ -14,117 +13,120 @@ import numpy as np
 import numpy.typing as npt
 
 import cuda_kernels
+from pipeline.algorithms.features import MASKED
+from pipeline.backends.gpu.arguments import Buffer, Signature
 from pipeline.base.device import Device, DeviceMemoryError
-from pipeline.base.geometry import Vec, ceil_div
+from pipeline.base.geometry import ceil_div
 
-_VEC = np.dtype([("z", np.int32), ("y", np.int32), ("x", np.int32)])
-
-
-def c_type(dtype: np.dtype) -> str:
-    """The preludes' name for a NumPy type."""
-    return {"f4": "float", "f8": "double"}.get(f"{dtype.kind}{dtype.itemsize}", f"{dtype.kind}{8 * dtype.itemsize}")
+_MASKED = f"({MASKED + 1} - 1)"  # C has no literal of type int for the lowest int
 
 
 @dataclass(frozen=True)
 class Program:
-    """Source files, and the constants that specialize them."""
+    """A unit of compilation: source files, and the constants that specialize them."""
 
     files: tuple[str, ...]
     defines: tuple[tuple[str, object], ...]
-    threads: int
+    threads: int  # in a group
     shared_bytes: int = 0  # of its SHARED_LARGE array
 
     def source(self, language: cuda_kernels.Language, **more: object) -> str:
-        return cuda_kernels.source(language, self.files, {**dict(self.defines), "THREADS": self.threads, **more})
-
-
-@dataclass(frozen=True)
-class Buffer:
-    """A C-contiguous array on the device. Its memory goes back to the runtime's pool with the last reference."""
-
-    memory: Any
-    shape: tuple[int, ...]
-    dtype: np.dtype
+        """The complete text for a compiler, with `more` constants."""
+        defines = {**dict(self.defines), "THREADS": self.threads, "MASKED": _MASKED, **more}
+        return cuda_kernels.source(language, self.files, defines)
 
 
 @dataclass(frozen=True)
 class Capabilities:
+    """The limits of a device that decide how kernels are specialized."""
+
     shared_bytes: int  # the most that one group can have
-    group_threads: int
-    processors: int
-    doubles: bool
+    group_threads: int  # the most in one group
+    processors: int  # multiprocessors, or compute units
+    doubles: bool  # whether it has fp64
 
 
 class Runtime(ABC):
-    """Work is queued in order on the calling thread's turn. Only `download` waits for it."""
+    """What the GPU back end needs from CUDA or OpenCL.
 
-    def __init__(self, device: Device, capabilities: Capabilities, queues: list[Any]) -> None:
+    Work is queued in order on the stream that the calling thread holds. Only `download` waits for it.
+    """
+
+    def __init__(self, device: Device, capabilities: Capabilities, streams: list[Any]) -> None:
         self.device = device
         self.capabilities = capabilities
         self._idle: LifoQueue[Any] = LifoQueue()
-        for queue in queues:
-            self._idle.put(queue)
-        self._kernels: dict[tuple[Program, str], Any] = {}
+        for stream in streams:
+            self._idle.put(stream)
+        self._kernels: dict[tuple[Program, str], tuple[Any, Signature]] = {}
         self._modules: dict[Program, Any] = {}
         self._compiling = threading.Lock()
 
     @contextmanager
     def stream(self) -> Iterator[None]:
-        """Take one of the device's queues. There are few, so that the device's memory bounds the work in flight."""
-        queue = self._idle.get()
+        """Hold one of the device's streams. There are few, which bounds the device memory that is in use at once."""
+        stream = self._idle.get()
         try:
-            with self._using(queue):
+            with self._using(stream):
                 yield
         finally:
-            self._idle.put(queue)
+            self._idle.put(stream)
 
     def program(self, *files: str, threads: int = 256, shared_bytes: int = 0, **defines: object) -> Program:
+        """A program of source files and constants. It is compiled at its first launch."""
         return Program(files, tuple(defines.items()), min(threads, self.capabilities.group_threads), shared_bytes)
 
-    def launch(self, program: Program, name: str, items: int, *arguments: Any) -> None:
-        """Run a kernel on `items` threads or a few more. A Python int is passed as int, and a tuple as Vec."""
-        if (program, name) not in self._kernels:
-            with self._compiling:
-                if program not in self._modules:
-                    self._modules[program] = self._compile(program)
-                self._kernels[program, name] = self._kernel(self._modules[program], program, name)
+    def launch(self, program: Program, name: str, items: int, /, **arguments: Any) -> None:
+        """Queue a kernel on `items` threads, rounded up to full groups. Arguments have the names in its source."""
+        kernel, signature = self._kernels.get((program, name)) or self._load(program, name)
+        bound = signature.bind(arguments)
         if items:
-            converted = tuple(_CONVERSIONS.get(type(value), _same)(value) for value in arguments)
-            self._launch(self._kernels[program, name], program, ceil_div(items, program.threads), converted)
+            self._launch(kernel, program, ceil_div(items, program.threads), bound)
+
+    def _load(self, program: Program, name: str) -> tuple[Any, Signature]:
+        signature = Signature(program.files, name, dict(program.defines))
+        with self._compiling:
+            if program not in self._modules:
+                self._modules[program] = self._compile(program)
+            self._kernels[program, name] = self._kernel(self._modules[program], program, name), signature
+        return self._kernels[program, name]
 
     def filling(self, items: int) -> int:
-        """The threads for a kernel that strides over its items: enough to fill the device."""
+        """The number of threads for a kernel that strides over its items: enough to fill the device."""
         return min(items, self.capabilities.processors * 4096)
 
     def empty(self, shape: tuple[int, ...] | int, dtype: npt.DTypeLike) -> Buffer:
+        """A new buffer that is not initialized."""
         shape, dtype = (shape,) if isinstance(shape, int) else shape, np.dtype(dtype)
         return Buffer(self._allocate(max(_bytes(shape, dtype), 16)), shape, dtype)
 
     def zeros(self, shape: tuple[int, ...] | int, dtype: npt.DTypeLike) -> Buffer:
+        """A new buffer of zeros."""
         buffer = self.empty(shape, dtype)
         if size := _bytes(buffer.shape, buffer.dtype):
             self._clear(buffer.memory, size)
         return buffer
 
     def upload(self, array: np.ndarray) -> Buffer:
-        """An array from `host_array` must stay as it is until the next `download`."""
+        """Copy an array to the device. One from `host_array` must not change until the next `download`."""
         buffer = self.empty(array.shape, array.dtype)
         if array.size:
             self._write(buffer.memory, np.ascontiguousarray(array))
         return buffer
 
     def download(self, buffer: Buffer) -> np.ndarray:
-        """Waits for the work before it."""
+        """Copy a buffer to the host, once the work queued before it is complete."""
         array = self.host_array(buffer.shape, buffer.dtype)
         if array.size:
             self._read(buffer.memory, array)
         return array
 
     def host_array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """An empty array in the host memory that the device copies fastest."""
         return np.empty(shape, dtype)
 
     @abstractmethod
-    def _using(self, queue: Any) -> AbstractContextManager[object]: ...
+    def _using(self, stream: Any) -> AbstractContextManager[object]: ...
 
     @abstractmethod
     def _compile(self, program: Program) -> Any: ...
@@ -149,7 +151,10 @@ class Runtime(ABC):
 
 
 def streams_for(memory: int) -> int:
-    """Two chunks in flight keep a GPU busy while one waits for the host. A third helps where there is room."""
+    """The number of streams on a device with so many bytes.
+
+    Two keep a GPU busy while one waits for the host. A third helps where there is room.
+    """
     return 3 if memory >= 24 * 2**30 else 2
 
 
@@ -159,15 +164,3 @@ def out_of_memory(device: Device) -> DeviceMemoryError:
 
 def _bytes(shape: tuple[int, ...], dtype: np.dtype) -> int:
     return math.prod(shape) * dtype.itemsize
-
-
-@lru_cache(maxsize=1024)
-def _vec(value: Vec) -> np.ndarray:
-    return np.array([value], _VEC)
-
-
-def _same(value: Any) -> Any:
-    return value
-
-
-_CONVERSIONS: dict[type, Any] = {Buffer: lambda buffer: buffer.memory, int: np.int32, bool: np.int32, tuple: _vec}
