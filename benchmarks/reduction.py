@@ -1,84 +1,113 @@
-"""The reduction alone, on synthetic faces of a 100-gigapixel slide."""
+"""The reduction alone, on synthetic faces: of a 100-gigapixel slide, and of a stack at the limit of 2**40 voxels."""
 
+import math
 import multiprocessing
 import resource
 import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-import pyarrow.dataset
 
 from benchmarks.common import Row
+from pipeline.base.geometry import Vec, vec
+from pipeline.base.pieces import Arrays, Sections
 from pipeline.cluster.executor import ThreadExecutor
 from pipeline.config.input import Selection
 from pipeline.config.schema import MeanShiftConfig
-from pipeline.merge.slabs import Stripes
 from pipeline.plan import Plan
 from pipeline.plan.regions import make_region_spec
 from pipeline.results.layers import REGIONS
 from pipeline.sources.image import Image
 from pipeline.sources.raster import array_raster
 from pipeline.sources.scaling import Scaling
-from pipeline.stages.regions import reduce
+from pipeline.stages.numbering import Table, reduce
+from pipeline.stages.regions import reduction_of
 from pipeline.stages.runner import StageRunner, TaskContext
 
-CHUNK = 4096
-PER_FACE = CHUNK // 9
+THREADS = 16  # as on a GPU node, whatever this machine has: each holds its own task's arrays
 
 
-def _runner(folder: Path, chunks: int) -> StageRunner:
-    image = Image(array_raster("a benchmark", np.zeros((2, 2, 3), np.uint8), "yxc"), Selection())
-    info = replace(image.info, shape=(1, chunks * CHUNK, chunks * CHUNK))
-    scaling = Scaling("luv", None)
-    plan = Plan(info, scaling, make_region_spec(info, scaling, MeanShiftConfig()), (1, CHUNK, CHUNK))
-    return StageRunner(ThreadExecutor(), image, folder, plan)
+@dataclass(frozen=True)
+class Case:
+    """A cube or square of chunks. Each face has a lattice of one-pixel fragments, linked to those across from them."""
+
+    ndim: int
+    chunk: int
+    chunks: int  # along each axis
+    spacing: int  # of the lattice
+    middle_spacing: int  # on the faces that cut the image in half, where one task must take them all
+
+    def lattice(self, boundary: int) -> np.ndarray:
+        return np.arange(1, self.chunk - 1, self.middle_spacing if boundary == self.chunks // 2 else self.spacing)
+
+    @property
+    def pairs(self) -> int:
+        on_faces = sum(len(self.lattice(boundary)) ** (self.ndim - 1) for boundary in range(1, self.chunks))
+        return self.ndim * self.chunks ** (self.ndim - 1) * on_faces
 
 
-def _write_faces(context: TaskContext, index: int) -> None:
-    """A fragment of one pixel for every 9 pixels of each face, each linked to the fragment across from it."""
-    assert context.plan.region_spec is not None
-    _, top, left = context.plan.chunks.box(index).start
-    width = context.plan.image.shape[2]
-    along = 9 * np.minimum(np.arange(CHUNK) // 9, PER_FACE - 1) + 1
-    places = {"first_1": (0, along), "last_1": (CHUNK - 1, along), "first_2": (along, 0), "last_2": (along, CHUNK - 1)}
-    faces = {name: (top + y) * width + left + x for name, (y, x) in places.items()}
-    firsts = np.unique(list(faces.values()))
-    sums = np.ones((len(firsts), context.plan.region_spec.layout.width), np.int64)
-    packed = faces | {"by_stripe": Stripes.of(context.plan.region_spec).count(firsts)}
-    context.scratch.write("segment", index, {"firsts": firsts, "sums": sums, **packed}, packed)
+SLIDE, STACK = Case(2, 4096, 78, 9, 9), Case(3, 512, 20, 64, 4)
 
 
-def _reduce(folder: Path, chunks: int) -> tuple[int, dict[str, float], float, int]:
-    runner = _runner(folder, chunks)
-    started = time.perf_counter()
-    regions = reduce(runner)
-    return (
-        regions,
-        runner.seconds,
-        time.perf_counter() - started,
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
-    )
+def _runner(folder: Path, case: Case) -> StageRunner:
+    shape, axes = ((2, 2, 3), "yxc") if case.ndim == 2 else ((2, 2, 2), "zyx")
+    image = Image(array_raster("a benchmark", np.zeros(shape, np.uint8), axes), Selection())
+    info, scaling = replace(image.info, shape=vec([case.chunks * case.chunk] * case.ndim)), Scaling("raw", None)
+    plan = Plan(info, scaling, make_region_spec(info, scaling, MeanShiftConfig()), vec([case.chunk] * case.ndim))
+    return StageRunner(ThreadExecutor(THREADS), image, folder, plan)
 
 
-def rows(_: Path, chunks: int = 78) -> Iterator[Row]:
-    with tempfile.TemporaryDirectory() as name:
-        context = _runner(Path(name), chunks).context
-        for _index in ThreadExecutor(4).map("faces", _write_faces, context, range(chunks**2)):
-            pass
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            regions, stages, seconds, peak = pool.submit(_reduce, Path(name), chunks).result()
-        fragments = 4 * PER_FACE * chunks**2
-        sizes = pyarrow.dataset.dataset(REGIONS.table_path(Path(name))).to_table(columns=["size"])["size"].to_numpy()
-        if regions != fragments - 2 * PER_FACE * chunks * (chunks - 1) or (len(sizes), sizes.sum()) != (
-            regions,
-            fragments,
+def _write_faces(context: TaskContext, index: int, case: Case) -> None:
+    chunks, reduction = context.plan.chunks, reduction_of(context.plan)
+    start: Vec = chunks.box(index).start
+    faces = {}
+    for axis in range(3 - case.ndim, 3):
+        for side, step, at in (("first", 0, 0), ("last", 1, case.chunk - 1)):
+            lattice = case.lattice(chunks.position(index)[axis] + step)
+            places = [np.add(start[a], [at] if a == axis else lattice if chunks.cell[a] > 1 else [0]) for a in range(3)]
+            faces[f"{side}_{axis}"] = np.ravel_multi_index(np.ix_(*places), chunks.shape).reshape(-1)
+    firsts = np.unique(np.concatenate(list(faces.values())))
+    sums = np.ones((len(firsts), reduction.layout.width), np.int64)
+    fragments = Sections.grouped(firsts // reduction.stripes.pixels, firsts, sums)
+    arrays: Arrays = {"fragments": fragments, "face_firsts": firsts, "face_sums": sums, **faces}
+    context.scratch.write("segment", index, arrays, {*faces, "face_sums"}, fragments=len(firsts))
+
+
+def _segment(runner: StageRunner, case: Case) -> int:
+    """Returns the number of fragments."""
+    done = runner.complete("segment", partial(_write_faces, case=case), len(runner.context.plan.chunks))
+    return sum(facts["fragments"] for facts in done.facts)
+
+
+def _reduce(folder: Path, case: Case) -> tuple[int, dict[str, float], float, int]:
+    runner = _runner(folder, case)
+    fragments, reduction = _segment(runner, case), reduction_of(runner.context.plan)
+    table = Table(REGIONS.table_path(folder), partial(reduction.layout.columns, steps_per_unit=1))
+    runner.seconds, started = {}, time.perf_counter()
+    regions, tally = reduce(runner, reduction, table)
+    if (regions, tally.pixels) != (fragments - case.pairs, fragments):
+        raise AssertionError("the reduction lost or invented fragments")
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return fragments, runner.seconds, time.perf_counter() - started, peak
+
+
+def rows(_: Path) -> Iterator[Row]:
+    for case, most_seconds in ((SLIDE, 60), (STACK, math.inf)):
+        with (
+            tempfile.TemporaryDirectory() as name,
+            ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
         ):
-            raise AssertionError("the reduction lost or invented fragments")
-    each = ", ".join(f"{stage} {time:.1f}" for stage, time in stages.items())
-    gigapixels = (chunks * CHUNK) ** 2 / 1e9
-    name = f"reduction with the table, {gigapixels:.0f} gigapixels, {fragments / 1e6:.0f} million fragments"
-    yield Row(name, f"{seconds:.1f} s ({each}), {peak / 1e9:.1f} GB", "60 s and 4 GB", seconds < 60 and peak < 4e9)
+            fragments, stages, seconds, peak = pool.submit(_reduce, Path(name), case).result()
+        each = ", ".join(f"{stage} {time:.1f}" for stage, time in stages.items())
+        gigapixels = (case.chunks * case.chunk) ** case.ndim / 1e9
+        yield Row(
+            f"reduction, {gigapixels:,.0f} gigapixels in {case.ndim}-D, {fragments / 1e6:.0f} million fragments",
+            f"{seconds:.1f} s ({each}), {peak / 1e9:.1f} GB",
+            "60 s and 4 GB" if case is SLIDE else "4 GB",
+            seconds < most_seconds and peak < 4e9,
+        )

@@ -4,7 +4,14 @@ from pathlib import Path
 import pytest
 
 from pipeline.backends import get_backend
+from pipeline.base import retry
 from pipeline.base.errors import UserError
+
+
+@pytest.fixture(autouse=True)
+def no_waiting(monkeypatch):
+    """Errors that may pass are tried again at once."""
+    monkeypatch.setattr(retry, "WAITS", (0,) * len(retry.WAITS))
 
 
 def open_backend(kind):

@@ -3,60 +3,70 @@
 import logging
 import threading
 import time
+from collections import Counter
+from collections.abc import Callable
 from importlib import import_module
+from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from pipeline.base.device import Hardware
+from pipeline.base.errors import DamagedError, RunError, UserError
+from pipeline.base.files import flush
+from pipeline.base.retry import retry
 from pipeline.base.version import __version__
 from pipeline.cluster.executor import Executor
 from pipeline.config import Config
 from pipeline.plan import Plan, make_plan
 from pipeline.plan.describe import describe_device, describe_grid
+from pipeline.plan.sizing import reduction_budget
 from pipeline.results.folder import ResultFolder
-from pipeline.results.record import FORMAT, FeaturesRecord, RunRecord
+from pipeline.results.layers import INTERIM, REPORT
+from pipeline.results.manifest import OutputWriter
+from pipeline.results.record import FORMAT, FeaturesRecord, Findings, RunRecord
 from pipeline.results.result import Result
 from pipeline.sources import FileSource
+from pipeline.stages.check import check_outputs
 from pipeline.stages.runner import StageRunner
 from pipeline.stages.sequence import run_stages
 
 log = logging.getLogger(__name__)
 
 _PLAN = TypeAdapter(Plan)
+# Seconds before each repair of one stage. Together they outlast the minute for which NFS remembers an absent name.
+REPAIR_WAITS = (0, 0, 0.1, 0.2, 0.5, 1, 2, 4, *[8] * 14)
 
 
 def run_image(config: Config, source: FileSource, folder: ResultFolder, executor: Executor, started: float) -> None:
+    """Run all stages of one input into a folder that is claimed. `started` is when the run began, by `perf_counter`."""
     hardware = executor.hardware(config.compute.device)
     log.info(describe_device(hardware))
     planning = time.perf_counter()
-    if folder.stored_plan is None:
-        plan = make_plan(config, source.open(), hardware)
-        folder.begin(_PLAN.dump_python(plan, mode="json"))
-    else:
-        plan = _PLAN.validate_python(folder.stored_plan)
-        log.info("resuming the run in %s", folder.path)
-    for line in describe_grid(plan):
-        log.info(line)
+    plan = _plan(config, source, folder, hardware)
 
     # The client has nothing to do while tasks run, so the report's imports are free then.
     preloading = threading.Thread(target=import_module, args=["pipeline.report.table"])
     preloading.start()
-    shared = source.sharing(folder.scratch.root)
     runner = StageRunner(
-        executor, shared, folder.path, plan, config.compute.device, folder.scratch, config.output.ome_zarr
+        executor,
+        source.sharing(folder.scratch),
+        folder.staging,
+        plan,
+        device=hardware.device.kind,  # never `auto`, so that no worker takes another kind than run.json names
+        scratch=folder.scratch,
+        ome_zarr=config.output.ome_zarr,
+        memory=reduction_budget(hardware),
+        run_id=folder.staging.name,
     )
     runner.seconds |= {"start": planning - started, "plan": time.perf_counter() - planning}
-    try:
-        found = run_stages(runner, config)
-    finally:
-        preloading.join()
-    from pipeline.report import write_report  # preloaded above
 
-    def record() -> RunRecord:
+    def record(found: Findings, files: dict[str, str]) -> RunRecord:
         seconds = {"total": time.perf_counter() - started, **runner.seconds}
         return RunRecord(
             format=FORMAT,
             version=__version__,
-            **folder.identity,
+            config=config.resolved(),
+            fingerprints=folder.fingerprints,
             image=plan.image,
             features=FeaturesRecord(space=plan.scaling.space, range=plan.scaling.ranges),
             device=hardware.device.kind,
@@ -64,8 +74,74 @@ def run_image(config: Config, source: FileSource, folder: ResultFolder, executor
             workers=hardware.workers,
             **dict(found),
             seconds={stage: round(value, 3) for stage, value in seconds.items()},
+            files=files,
         )
 
-    with runner.timed("report"):
-        write_report(Result.pending(folder.path, record()), shared.open())
-    folder.finish(record())
+    def one_pass() -> None:
+        folder.prepare()
+        runner.begin_pass()
+        found = run_stages(runner, config)
+        files = {name: runner.files[name] for name in sorted(runner.files) if not name.startswith(f"{INTERIM}/")}
+        check_outputs(runner, files)
+        preloading.join()
+        with runner.timed("report"):
+            files |= _write_report(runner, record(found, files))
+        folder.check_inputs()
+        folder.finish(record(found, files))
+
+    try:
+        _with_repairs(one_pass, runner)
+    except UserError:
+        folder.check_inputs()  # an input that is being rewritten looks damaged
+        raise
+    finally:
+        preloading.join()
+    retry(folder.clean_up)
+
+
+def _plan(config: Config, source: FileSource, folder: ResultFolder, hardware: Hardware) -> Plan:
+    if folder.stored_plan is None:
+        plan = retry(lambda: make_plan(config, source.open(), hardware))
+        retry(folder.begin, _PLAN.dump_python(plan, mode="json"), plan.meanshift is not None)
+    else:
+        plan = _PLAN.validate_python(folder.stored_plan)
+        log.info("resuming the run in %s", folder.path)
+    for line in describe_grid(plan):
+        log.info(line)
+    return plan
+
+
+def _write_report(runner: StageRunner, record: RunRecord) -> dict[str, str]:
+    """Returns its entry of the manifest."""
+    from pipeline.report import write_report  # `run_image` has loaded it in the background
+
+    outputs = OutputWriter(runner.context.folder)
+    try:
+        write_report(Result.pending(outputs.root, record), runner.context.source.open())
+    except UserError:
+        check_outputs(runner, record.files or {})  # if a file was damaged just now, this names it
+        raise
+    outputs.adopt(outputs.root / REPORT)
+    flush(outputs.root / REPORT)
+    return outputs.written
+
+
+def _with_repairs(one_pass: Callable[[], None], runner: StageRunner) -> None:
+    """Go through the stages, and again whenever one of the run's own files turns out to be missing or damaged."""
+    context, repairs = runner.context, Counter[Path | None]()
+    while True:
+        try:
+            return retry(one_pass)
+        except (DamagedError, FileNotFoundError) as error:
+            path = error.path if isinstance(error, DamagedError) else Path(error.filename or "")
+            if not (path.is_relative_to(context.folder) or path.is_relative_to(context.scratch.root)):
+                raise
+            stage = runner.forget(path)
+            if repairs[stage] == len(REPAIR_WAITS):
+                raise RunError(
+                    f"{DamagedError(path, 'missing or damaged')} each time that it is written. Check the storage, and "
+                    "that every worker sees output.path and compute.scratch; then run the same command again"
+                ) from error
+            log.warning("%s; doing that work again", error)
+            time.sleep(REPAIR_WAITS[repairs[stage]])
+            repairs[stage] += 1

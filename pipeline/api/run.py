@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -11,36 +12,83 @@ from typing import TYPE_CHECKING
 
 from pipeline.api.batch import configs_of, is_batch
 from pipeline.base.errors import SetupError, UserError
+from pipeline.base.geometry import vec
+from pipeline.base.guard import Guard
+from pipeline.base.limits import check_chunk_count
+from pipeline.base.retry import retry
 from pipeline.cluster import start_cluster
 from pipeline.config import Config, load_config
 from pipeline.config.load import ConfigLike
+from pipeline.results import batch as batches
 from pipeline.results.batch import Batch
-from pipeline.results.folder import ResultFolder
+from pipeline.results.folder import STATE, ResultFolder
+from pipeline.results.inputs import IMAGE, Inputs
+from pipeline.results.layers import SUMMARY
+from pipeline.results.ownership import ALL_ENTRIES
 from pipeline.results.result import Result
-from pipeline.sources import FileSource, fingerprint
+from pipeline.sources import FileSource
+from pipeline.sources.image import per_axis
 
 if TYPE_CHECKING:
     from pipeline.cluster.executor import Executor
 
 log = logging.getLogger(__name__)
 
+_Start = Callable[[int], AbstractContextManager["Executor"]]  # gives a cluster for about so many pixels
+_Protected = dict[str, list[Path]]
+
 
 def run(config: ConfigLike, overwrite: bool = False, shard: tuple[int, int] | None = None) -> Result | Batch:
-    """Run a config, given as a path or a dict, and return its `Result`, with lazy layers and a lazy table.
+    """Run the stages that a config asks for, and write their result to its `output.path`.
 
-    A whole result in the output folder is returned as it is, and an interrupted one is resumed. `overwrite` starts
-    again. A fault in the config, the input or the device raises `pipeline.UserError`.
+    A complete result of the same config is checked and returned, and an interrupted one is resumed.
 
-    Where `input.path` is a glob or a list, it returns a `Batch`, which also names the inputs that failed. With
-    `shard=(i, n)` it takes every n-th input, from the i-th.
+    Parameters
+    ----------
+    config : str, path or dict
+        A YAML file, or its content. docs/configuration.md lists the keys.
+    overwrite : bool
+        Delete the files of the run that the output folder holds, and start again.
+    shard : (int, int), optional
+        For `(i, n)`, take every n-th input of a batch, from number i.
+
+    Returns
+    -------
+    result : Result
+        Its layers and tables are read only as they are indexed. If `input.path` is a glob or a list, it is instead an
+        object whose dicts `results` and `failures` have each input's `Result` or error message, by the input's stem.
+
+    Raises
+    ------
+    UserError
+        If the config, the input or the device needs a change.
+
+    References
+    ----------
+    .. [1] D. Comaniciu and P. Meer, "Mean shift: a robust approach toward feature space analysis", IEEE Transactions on
+           Pattern Analysis and Machine Intelligence 24(5), 2002.
+
+    Examples
+    --------
+    >>> import pipeline
+    >>> result = pipeline.run({"input": {"path": "sample:stack"}, "kmeans": {"clusters": 2}, "output": {"path": "two"}})
+    >>> result.clusters.shape
+    (48, 192, 192)
+    >>> int(result.clusters[0, 0, 0])  # the dark background is cluster 1
+    1
     """
+    protected = {"the config": [Path(config)]} if isinstance(config, str | os.PathLike) else {}
     config = load_config(config)
     start = partial(start_cluster, config.compute, config.cluster)
     if not is_batch(config, shard):
-        return _run_one(config, overwrite, start)
+        return _run_one(config, overwrite, start, protected)
 
     configs = configs_of(config, shard)
-    batch = Batch(config.output.path)
+    for member in configs_of(config, None):
+        for key, paths in Inputs.named_by(member).local.items():
+            protected.setdefault(f"the batch's {key}", []).extend(paths)
+    _check_performance_report(config, Guard(protected))
+    batch = Batch(config.output.path, Guard(protected))
     with ExitStack() as stack:
         executors: list[Executor] = []
 
@@ -54,7 +102,7 @@ def run(config: ConfigLike, overwrite: bool = False, shard: tuple[int, int] | No
             name, path = Path(member.output.path).name, str(member.input.path)
             log.info("input %d of %d: %s", number, len(configs), path)
             try:
-                batch.add(name, path, _run_one(member, overwrite, shared))
+                batch.add(name, path, _run_one(member, overwrite, shared, protected))
             except SetupError:
                 raise
             except UserError as error:
@@ -63,18 +111,54 @@ def run(config: ConfigLike, overwrite: bool = False, shard: tuple[int, int] | No
     return batch
 
 
-def _run_one(config: Config, overwrite: bool, start: Callable[[int], AbstractContextManager["Executor"]]) -> Result:
+def _run_one(config: Config, overwrite: bool, start: _Start, protected: _Protected) -> Result:
     started = time.perf_counter()
-    source = FileSource.of(config)
-    pixels = math.prod(source.open().info.shape)
-    others = {key: fingerprint(path) for key, path in config.inputs.items()}
-    folder = ResultFolder(config, {"input.path": source.fingerprint, **others})
+    source = retry(FileSource.of, config)
+    image = retry(source.open)
+    inputs = retry(Inputs.of, config, image)
+    if config.compute.chunk != "auto":  # the plan would say so too, but only once a cluster has started
+        check_chunk_count(
+            image.info.shape, vec(map(int, per_axis("compute.chunk", config.compute.chunk, image.info.axes)))
+        )
+    if config.cluster.performance_report:
+        _check_performance_report(config, Guard(protected | inputs.local))
+    folder = ResultFolder(config, inputs, protected)
+    if folder.fingerprints[IMAGE] != source.fingerprint:
+        raise UserError(f"{config.input.path} is being written to: run the same command when that has ended")
     with folder.claim(overwrite):
-        if folder.complete and not overwrite:
-            log.info("%s is already complete", folder.path)
-        else:
-            with start(pixels) as executor:
-                from pipeline.api.image_run import run_image  # it brings numba, while the workers start
+        if folder.complete:
+            _check_complete(Result(folder.path))
+            return Result(folder.path)
+        try:
+            with start(math.prod(image.info.shape)) as executor:
+                from pipeline.api.image_run import run_image  # it loads numba, which takes a second, as workers start
 
                 run_image(config, source, folder, executor, started)
+        except OSError as error:
+            if error.errno is None:
+                raise
+            place = error.filename or folder.path
+            raise OSError(
+                error.errno, f"{place}: {error.strerror}. Finished work is kept: run the same command again to resume"
+            ) from error
     return Result(folder.path)
+
+
+def _check_complete(result: Result) -> None:
+    from pipeline.results.verify import problems_in  # only a repeated run needs its readers
+
+    if problems := retry(problems_in, result):
+        more = f", and {len(problems) - 1} more that `seamfree verify` lists" if len(problems) > 1 else ""
+        raise UserError(f"{problems[0]}{more}. Pass --overwrite, or delete {result.path}, to make the result again")
+    log.info("%s is already complete", result.path)
+
+
+def _check_performance_report(config: Config, guard: Guard) -> None:
+    """Refuse a `cluster.performance_report` that would replace an input, or a file of the result."""
+    if config.cluster.performance_report:
+        target, advice = Path(config.cluster.performance_report), "choose another cluster.performance_report"
+        guard.check(target, advice)
+        folder, real = Path(config.output.path).resolve(), target.resolve()
+        taken = {*ALL_ENTRIES, SUMMARY, STATE, batches.SUMMARY}
+        if real.is_relative_to(folder) and (real == folder or taken & set(real.relative_to(folder).parts)):
+            raise UserError(f"{target} is a file of the result: {advice}")

@@ -1,16 +1,38 @@
 """The errors that users are meant to see."""
 
+from pathlib import Path
+
 
 class UserError(ValueError):
-    """Something the user can fix: the config, the input or the device.
+    """An error that the user can fix, in the config, the input or the device.
 
     The message names the file or key in a line or two. The command line prints it and exits with status 2.
+
+    Examples
+    --------
+    >>> import pipeline
+    >>> try:
+    ...     pipeline.run({"input": {"path": "a.tif"}, "meanshift": {"radius": 7}, "output": {"path": "out"}})
+    ... except pipeline.UserError as error:
+    ...     print(error)
+    meanshift.radius is not a known key; did you mean meanshift.link_radius?
     """
 
 
 class SetupError(UserError):
-    """A fault of the cluster, the device or the output folder, not of one input. It ends a batch."""
+    """An error of the cluster, the device or the output folder, not of one input. It ends a batch."""
+
+
+class DamagedError(UserError):
+    """A file that seamfree stored is missing, or is not as it was written. A run repairs its own unfinished files."""
+
+    def __init__(self, path: Path, state: str = "damaged") -> None:
+        super().__init__(path, state)
+        self.path, self.state = path, state
+
+    def __str__(self) -> str:
+        return f"{self.path} is {self.state}"
 
 
 class RunError(RuntimeError):
-    """The run failed through no fault of the config, and the same command resumes it. The exit status is 1."""
+    """The run failed though nothing is wrong with the config. The same command resumes it. The exit status is 1."""

@@ -9,10 +9,14 @@ from pathlib import Path
 import pyarrow as pa
 
 from pipeline.base.errors import UserError
-from pipeline.base.files import PARTIAL
+from pipeline.base.files import PARTIAL, flush
+from pipeline.base.guard import Guard
 from pipeline.base.machine import allowed_cores
+from pipeline.config import Config, validate
 from pipeline.export.cutout import Cutout, Options
-from pipeline.results.layers import Layer
+from pipeline.results.inputs import Inputs
+from pipeline.results.layers import SUMMARY, Layer
+from pipeline.results.ownership import ALL_ENTRIES
 from pipeline.results.result import Result
 
 # Each ending's module. It has `write(part, path)`, which returns a few words on what it wrote.
@@ -25,7 +29,7 @@ _WRITERS = {
 
 
 def export(result: Result, layer: Layer, to: Path, options: Options) -> str:
-    """The file appears whole or not at all. Returns a few words on what it holds."""
+    """Write a layer to a file, which appears complete or not at all. Returns a few words on what it holds."""
     name = next((name for ending, name in _WRITERS.items() if to.name.lower().endswith(ending)), None)
     if name is None:
         raise UserError(f"{to} should end in one of {', '.join(_WRITERS)}")
@@ -50,14 +54,16 @@ def export(result: Result, layer: Layer, to: Path, options: Options) -> str:
                 written = writer.write(cutout, Path(folder, to.name))
             except pa.ArrowInvalid as error:
                 raise UserError(f"{layer.table_path(result.path)} is damaged: {error}") from error
+            flush(Path(folder, to.name))
             os.replace(Path(folder, to.name), to)
     return written
 
 
 def _check_target(result: Result, to: Path) -> None:
-    config = result.record.config
-    inputs = (config["input"]["path"], config.get("mask"), config.get("svm", {}).get("annotations"))
-    if str(to.resolve()) in inputs:
-        raise UserError(f"{to} is an input of the run in {result.path}: choose another name")
+    """Refuse to replace a folder, a file of the result, or one that its run read."""
     if to.is_dir():
         raise UserError(f"{to} is a folder: name a file")
+    if os.path.lexists(to):
+        inputs = Inputs.remaining(validate(Config, result.record.config)).local
+        own = [result.path / name for name in (SUMMARY, *ALL_ENTRIES)]
+        Guard(inputs | {"the result's": own}, result.path).check(to, "choose another name")

@@ -33,7 +33,7 @@ class Options:
 
 class Cutout:
     def __init__(self, result: Result, layer: Layer, options: Options, each: Callable[..., Any]) -> None:
-        self.labels = LayerReader(result.layer_folder(layer.name))
+        self.labels = LayerReader(result.layer_folder(layer.name), files=result.files)
         self.result, self.layer, self.options, self._each = result, layer, options, each
         self.image = result.record.image
         self.legend = legend(result.record, layer)
@@ -66,7 +66,7 @@ class Cutout:
 
     @cached_property
     def rows(self) -> Rows:
-        return Rows(self.layer.table_path(self.result.path), self._each)
+        return Rows(self.layer.table_path(self.result.path), self._each, self.result.files)
 
     @property
     def row_filter(self) -> Any:

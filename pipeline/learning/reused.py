@@ -31,7 +31,7 @@ class ReusedRegions:
     def open(cls, config: Config) -> "ReusedRegions":
         result = Result(config.inputs["regions_from"])
         record, segmentation = result.record, Segmentation(result.path)
-        if record.regions is None or "regions" not in result.layers or not segmentation.parts:
+        if record.regions is None:
             raise UserError(f"regions_from {result.path} holds no regions: it should be the result of a mean-shift run")
         scaling = Scaling(record.features.space, record.features.range)
         meanshift = record.meanshift or MeanShiftConfig(**record.config["meanshift"])

@@ -1,4 +1,4 @@
-"""Faces, the only thing that chunks exchange."""
+"""Faces: the outermost pixels of a chunk, which are all that chunks exchange."""
 
 import numpy as np
 
@@ -8,14 +8,19 @@ from pipeline.base.geometry import Box, Vec
 NO_FRAGMENT = -1
 
 
-def faces(fragments: Fragments, shape: Vec, axes: range) -> dict[str, np.ndarray]:
-    """The fragment at each pixel of a chunk's first layers, and of its last layers where the pixel links onward."""
-    names = np.concatenate([[NO_FRAGMENT], fragments.firsts])
+def faces(fragments: Fragments, shape: Vec, axes: range) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """A chunk's faces by name, and which of its fragments are on any of them.
+
+    `first_<axis>` has the fragment at each pixel of the chunk's start along an axis. `last_<axis>` has that at its end,
+    where the pixel is linked to the next chunk.
+    """
+    names, on_face = np.concatenate([[NO_FRAGMENT], fragments.firsts]), np.zeros(len(fragments.firsts) + 1, bool)
     found = {}
     for axis in axes:
-        first, last = (fragments.runs.read(Box.of(shape).section(axis, position)) for position in (0, shape[axis] - 1))
-        found[f"first_{axis}"], found[f"last_{axis}"] = names[first], names[last * fragments.crossings[axis]]
-    return found
+        first, last = (fragments.runs.read(Box.of(shape).section(axis, at)) for at in (0, shape[axis] - 1))
+        for side, numbers in (("first", first), ("last", last * fragments.crossings[axis])):
+            found[f"{side}_{axis}"], on_face[numbers] = names[numbers], True
+    return found, on_face[1:]
 
 
 def linked_pairs(last: np.ndarray, first: np.ndarray) -> np.ndarray:

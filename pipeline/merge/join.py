@@ -1,44 +1,87 @@
-"""Union-find over the fragments that are linked across faces. No other step sees the whole image."""
+"""Union-find over pairs of linked fragments, and the stored *root map* that it gives: the root of each member."""
+
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from pipeline.algorithms.union_find import union
 from pipeline.base.jit import jit
-from pipeline.merge.slabs import Stripes
+from pipeline.base.pieces import Piece, Sections
+
+BYTES_PER_PAIR = 32  # at the peak of `join`, if no fragment is in two pairs
+_SECTION = 2**20  # members that a reader of a root map holds at once
 
 
-def join(pairs: np.ndarray, fragments_by_stripe: np.ndarray, stripes: Stripes) -> dict[str, np.ndarray]:
-    """The members with their roots, sorted by each; and the slabs, with the count of regions before each."""
-    order = np.argsort(pairs.reshape(-1), kind="stable")  # the pairs come as sorted stretches, which this sort merges
-    names, parent = _union_find(pairs.reshape(-1), order)
-    del order
-    is_member = parent != np.arange(len(parent))
-    members, roots = names[is_member], names[parent[is_member]]
-    by_root = np.argsort(roots, kind="stable")
-    edges, regions_before = stripes.slabs(fragments_by_stripe - stripes.count(members))
-    return {
-        "members": members,
-        "roots": roots,
-        "members_by_root": members[by_root],
-        "sorted_roots": roots[by_root],
-        "regions_before": regions_before,
-        "edges": edges,
-    }
+def join(read_pairs: Callable[[], Iterable[np.ndarray]], count: int) -> Sections:
+    """The root map of `count` pairs. It reads them twice, as arrays of (n, 2), so that it need not hold them."""
+    names, filled = np.empty(2 * count, np.int64), 0
+    for pairs in read_pairs():
+        names[filled : filled + pairs.size] = pairs.reshape(-1)
+        filled += pairs.size
+    names.sort()
+    names = names[: _drop_repeats(names)]
+    parent = np.arange(len(names), dtype=np.int32 if len(names) < 2**31 else np.int64)
+    for pairs in read_pairs():
+        _unite(parent, names.searchsorted(pairs))
+    roots = _keep_members(names, parent)
+    members = names[: len(roots)]
+    stops = np.minimum(np.arange(_SECTION, len(members) + _SECTION, _SECTION), len(members))
+    return Sections(members[::_SECTION], stops, members, roots)
+
+
+def read_map(stored: Piece, lowest: int, highest: int) -> Iterator[list[np.ndarray]]:
+    """The members and roots in those sections of a root map that may have members from `lowest` to `highest`."""
+    keys, _ = stored.counts("map")
+    first, last = keys.searchsorted([lowest, highest], "right").tolist()
+    for key in keys[max(first - 1, 0) : last].tolist():
+        yield stored.rows("map", key, key + 1)
+
+
+def apply_map(stored: Piece, names: np.ndarray) -> None:
+    """Replace each name that is a member in a stored root map by its root."""
+    for members, roots in read_map(stored, names.min(), names.max()) if names.size else ():
+        replace_members(names, members, roots)
+
+
+def replace_members(names: np.ndarray, members: np.ndarray, roots: np.ndarray) -> None:
+    """Replace each name that is among `members`, which are in order, by its root."""
+    if len(members):
+        places = np.minimum(members.searchsorted(names), len(members) - 1)
+        np.copyto(names, roots[places], where=members[places] == names)
 
 
 @jit
-def _union_find(ends: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct fragments in order, and for each the place of the first fragment that it is joined to."""
-    names, nodes = np.empty_like(ends), np.empty_like(ends)
+def _drop_repeats(names: np.ndarray) -> int:
+    """Close up a sorted array over its repeats. Returns its new length."""
     count = 0
-    for end in order:
-        if count == 0 or names[count - 1] != ends[end]:
-            names[count] = ends[end]
+    for name in names:
+        if count == 0 or names[count - 1] != name:
+            names[count] = name
             count += 1
-        nodes[end] = count - 1
-    parent = np.arange(count)
-    for pair in range(0, len(ends), 2):
-        union(parent, nodes[pair], nodes[pair + 1])
-    for node in range(count):
+    return count
+
+
+@jit
+def _unite(parent: np.ndarray, pairs: np.ndarray) -> None:
+    for pair in range(len(pairs)):
+        union(parent, pairs[pair, 0], pairs[pair, 1])
+
+
+@jit
+def _keep_members(names: np.ndarray, parent: np.ndarray) -> np.ndarray:
+    """Close up `names` over those that are roots. Returns the root of each that is left."""
+    count = 0
+    for node in range(len(parent)):
         parent[node] = parent[parent[node]]
-    return names[:count], parent
+        count += parent[node] != node
+    roots, count = np.empty(count, np.int64), 0
+    for node in range(len(parent)):
+        if parent[node] != node:
+            roots[count] = names[parent[node]]
+            count += 1
+    count = 0
+    for node in range(len(parent)):
+        if parent[node] != node:
+            names[count] = names[node]
+            count += 1
+    return roots

@@ -1,46 +1,55 @@
-"""Slabs of raster indices, each with few enough regions for one task to hold their sums.
+"""Slabs: runs of raster indices, each with few enough regions for one task to hold their sums.
 
-Chunks count their fragments by *stripe*, a fixed run of indices. A slab is as many stripes as bring it enough regions.
+A *stripe* is a run of raster indices of a fixed length. Fragments are stored and counted by stripe, and a slab is as
+many stripes as give it enough regions.
 """
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.algorithms.chunk import RegionSpec
-from pipeline.base.geometry import Box, Vec, ceil_div
+from pipeline.base.geometry import Box, Vec
 
-_MOST_SUMS = 2**24  # integers in a stripe's sums, if every region had the least size
+_MOST_SUMS = 2**23  # integers in the sums of a stripe's regions, or of a leaf's members
+
+
+def most_rows(width: int) -> int:
+    """How many rows of sums of this width one task of the reduction is meant to hold."""
+    return max(_MOST_SUMS // width, 2)
+
+
+def slab_bytes(regions: int, width: int) -> int:
+    """The peak memory of numbering a slab: its sums twice over, and their columns as they are and encoded."""
+    return 28 * width * regions
 
 
 @dataclass(frozen=True)
 class Stripes:
-    total: int  # pixels in the image
-    pixels: int  # in each stripe but the last
+    """How an image's raster is divided."""
+
+    pixels: int  # in each stripe
     enough: int  # regions for a slab
 
     @classmethod
-    def of(cls, spec: RegionSpec) -> "Stripes":
-        most = _MOST_SUMS // spec.layout.width
-        return cls(math.prod(spec.shape), most * min(max(spec.meanshift.min_size, 1), 64), most // 8)
+    def of(cls, width: int, min_size: int) -> "Stripes":
+        """For sums of this width. Islands in a mask can be under `min_size`, so no more than 8 of it are counted on."""
+        return cls(most_rows(width) * min(max(min_size, 1), 8), most_rows(width) // 2)
 
-    def __len__(self) -> int:
-        return ceil_div(self.total, self.pixels)
+    def slabs(self, stripes: np.ndarray, regions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The stripes at the edges of the slabs, and the count of regions before each edge.
 
-    def count(self, pixels: np.ndarray) -> np.ndarray:
-        return np.bincount(pixels // self.pixels, minlength=len(self))
-
-    def slabs(self, regions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """From each stripe's count of regions: the edges of the slabs, and the count of regions before each edge."""
+        `stripes` are those that have regions, in order, and `regions` says how many.
+        """
+        if not len(stripes):
+            return np.array([0, 1]), np.array([0, 0])
         before = np.concatenate([[0], np.cumsum(regions)])
         starts = np.flatnonzero(np.diff(before[:-1] // self.enough, prepend=-1))
-        edges = np.append(starts[(starts == 0) | (before[starts] < before[-1])], len(self))
-        return np.minimum(edges * self.pixels, self.total), before[edges]
+        return np.append(stripes[starts], stripes[-1] + 1), before[[*starts, -1]]
 
-
-def box_round(start: int, stop: int, shape: Vec) -> Box:
-    """The rows of a run of raster indices if it lies in one plane, else its planes."""
-    (first_z, first_y), (last_z, last_y) = (divmod(pixel // shape[2], shape[1]) for pixel in (start, stop - 1))
-    top, bottom = (first_y, last_y + 1) if first_z == last_z else (0, shape[1])
-    return Box((first_z, top, 0), (last_z + 1, bottom, shape[2]))
+    def box(self, start: int, stop: int, shape: Vec) -> Box:
+        """A box around some stripes: their rows if they lie in one plane, else their planes."""
+        ends = start * self.pixels, stop * self.pixels - 1
+        (first_z, first_y), (last_z, last_y) = (divmod(pixel // shape[2], shape[1]) for pixel in ends)
+        last_z, last_y = min((last_z, last_y), (shape[0] - 1, shape[1] - 1))
+        top, bottom = (first_y, last_y + 1) if first_z == last_z else (0, shape[1])
+        return Box((first_z, top, 0), (last_z + 1, bottom, shape[2]))

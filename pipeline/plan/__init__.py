@@ -11,7 +11,7 @@ from pipeline.algorithms.fixed_point import FixedPoint
 from pipeline.base.device import Hardware
 from pipeline.base.errors import UserError
 from pipeline.base.geometry import Grid, Vec
-from pipeline.base.limits import MAX_WINDOW
+from pipeline.base.limits import MAX_WINDOW, check_chunk_count
 from pipeline.config.learning import KMeansConfig
 from pipeline.config.schema import Config, MeanShiftConfig
 from pipeline.plan.regions import make_region_spec
@@ -22,6 +22,8 @@ from pipeline.sources.scaling import Scaling, choose_scaling
 
 @dataclass(frozen=True)
 class Plan:
+    """All that decides a run's result, and the chunk."""
+
     image: ImageInfo
     scaling: Scaling
     region_spec: RegionSpec | None  # None where mean shift does not run
@@ -31,10 +33,12 @@ class Plan:
 
     @cached_property
     def chunks(self) -> Grid:
+        """The chunk grid."""
         return Grid(self.image.shape, self.chunk)
 
 
 def make_plan(config: Config, image: Image, hardware: Hardware) -> Plan:
+    """Resolve a config against its image and the workers, and refuse what cannot run."""
     if config.svm or config.regions_from:
         from pipeline.plan.inherit import check_annotations, resolve_settings  # only a run that learns loads it
 
@@ -46,6 +50,7 @@ def make_plan(config: Config, image: Image, hardware: Hardware) -> Plan:
     chunk = choose_chunk(config.compute.chunk, Costs(image.info, region_spec), image.tile, hardware)
     if math.prod(chunk) > MAX_WINDOW:
         raise UserError(f"compute.chunk holds {math.prod(chunk):,} pixels, past the limit of {MAX_WINDOW:,}")
+    check_chunk_count(image.info.shape, chunk)
     kmeans = _for_kmeans(config.kmeans, image, scaling) if config.kmeans else None
     return Plan(image.info, scaling, region_spec, chunk, meanshift, kmeans)
 

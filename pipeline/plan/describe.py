@@ -38,7 +38,7 @@ def describe_device(hardware: Hardware) -> str:
 
 
 def describe_grid(plan: Plan) -> list[str]:
-    """Also warns of radii that are likely not what the user means."""
+    """Lines on the chunks and the radii. It warns of radii that are likely not what the user means."""
     lines = [f"chunks: {len(plan.chunks):,} of {_by(plan, plan.chunk)} pixels, for {_by(plan, plan.image.shape)}"]
     if plan.region_spec is not None:
         meanshift = plan.region_spec.meanshift
@@ -59,8 +59,9 @@ def describe_grid(plan: Plan) -> list[str]:
 
 
 def describe_costs(plan: Plan, hardware: Hardware, filtered: bool) -> list[str]:
+    """Lines on the halo, and estimates of memory and storage."""
     costs, device, image = Costs(plan.image, plan.region_spec), hardware.device, plan.image
-    memory = f"{_size(hardware.threads * costs.host_bytes(plan.chunk, device))} for each worker"
+    memory = f"{_size(costs.worker_bytes(plan.chunk, hardware))} for each worker"
     if device.memory is not None:
         memory += f", and {_size(device.streams * costs.device_bytes(plan.chunk))} on its GPU"
     pixels = math.prod(image.shape)
@@ -76,6 +77,7 @@ def describe_costs(plan: Plan, hardware: Hardware, filtered: bool) -> list[str]:
     return [
         f"halo: {_by(plan, costs.halo)} pixels, widened where a chunk needs it",
         f"memory: about {memory}",
+        f"reduction: of that, up to {_size(costs.reduction_bytes(hardware))} while regions are merged and numbered",
         f"scratch: about {_size(_RUN_BYTES * pixels + sums + picture)}",
         f"output: about {_size(_LABEL_BYTES * pixels + _TABLE_SHARE * sums + picture)}",
     ]

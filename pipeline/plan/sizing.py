@@ -9,6 +9,7 @@ from pipeline.algorithms.chunk import RegionSpec
 from pipeline.base.device import Device, Hardware
 from pipeline.base.geometry import Grid, Vec, vec
 from pipeline.base.limits import MIN_CHUNK
+from pipeline.merge.slabs import Stripes, slab_bytes
 from pipeline.sources.image import ImageInfo, per_axis
 
 _USABLE = 0.6  # of a memory: the rest is for pools, widened halos and the libraries
@@ -16,10 +17,18 @@ _USABLE = 0.6  # of a memory: the rest is for pools, widened halos and the libra
 # that are worth the halo when threads would otherwise idle.
 _SIZES = {(True, 2): (24, 22), (True, 3): (26, 23), (False, 2): (22, 18), (False, 3): (24, 20)}
 
+PROCESS_BYTES = 450 * 10**6  # of a worker with its libraries, before any task
+REDUCTION_BYTES = 2 * 10**9  # the most that the tasks of one worker take together once the chunks are done
+
+
+def reduction_budget(hardware: Hardware) -> int:
+    """The memory that a worker's tasks may take together from the reduction on. Those that would pass it wait."""
+    return min(REDUCTION_BYTES, int(_USABLE * (hardware.memory - PROCESS_BYTES)))
+
 
 @dataclass(frozen=True)
 class Costs:
-    """What a chunk of an image takes."""
+    """The memory that the stages take for an image, and the halo of its chunks."""
 
     image: ImageInfo
     region_spec: RegionSpec | None
@@ -39,15 +48,29 @@ class Costs:
         return math.prod(min(length, side + 2 * margin + piece - 1) for length, side, margin, piece in sides)
 
     def device_bytes(self, chunk: Vec) -> int:
-        """Pixels and two sets of features; each pixel's region; its edges and their lists; the sums."""
+        """A chunk's memory on the device: pixels, two sets of features, each pixel's region and edges, and the sums."""
         image = self.image
         per_pixel = image.channels * (np.dtype(image.dtype).itemsize + 10) + 36 + 21 * image.ndim
         return self.pixels(chunk, self.halo) * per_pixel + self._sum_bytes(chunk)
 
     def host_bytes(self, chunk: Vec, device: Device) -> int:
-        """For each thread. Pinned memory comes in powers of two."""
+        """The host memory of one thread with a chunk. Pinned memory comes in powers of two."""
         window = self.pixels(chunk, self.halo) * (2 * self.image.channels * np.dtype(self.image.dtype).itemsize + 4)
         return window + (self.device_bytes(chunk) if device.memory is None else 2 * self._sum_bytes(chunk))
+
+    def reduction_bytes(self, hardware: Hardware) -> int:
+        """The most that a worker's tasks take together in the reduction, if every region has the least size."""
+        if self.region_spec is None:
+            return 0
+        width, min_size = self.region_spec.layout.width, max(self.region_spec.meanshift.min_size, 1)
+        stripes, regions = Stripes.of(width, min_size), math.prod(self.image.shape) // min_size + 1
+        one = slab_bytes(min(regions, stripes.enough + stripes.pixels // min_size), width)
+        return max(one, min(hardware.threads * one, slab_bytes(regions, width), reduction_budget(hardware)))
+
+    def worker_bytes(self, chunk: Vec, hardware: Hardware) -> int:
+        """The most host memory that a worker takes in any stage."""
+        busy = min(hardware.threads, len(Grid(self.image.shape, chunk)))
+        return PROCESS_BYTES + max(busy * self.host_bytes(chunk, hardware.device), self.reduction_bytes(hardware))
 
     def _sum_bytes(self, chunk: Vec) -> int:
         if self.region_spec is None:
@@ -69,7 +92,7 @@ def choose_chunk(setting: str | int | tuple[int, ...], costs: Costs, tile: Vec, 
         return (
             math.prod(real) > 2**largest
             or (math.prod(real) > 2**smallest and len(Grid(image.shape, chunk)) < (2 if on_gpu else 8) * (threads - 1))
-            or hardware.threads * costs.host_bytes(real, device) > _USABLE * hardware.memory
+            or hardware.threads * costs.host_bytes(real, device) > _USABLE * max(hardware.memory - PROCESS_BYTES, 2**26)
             or (device.memory is not None and device.streams * costs.device_bytes(real) > _USABLE * device.memory)
         )
 

@@ -1,13 +1,15 @@
 """The folder of a batch: a result for each input, and summary.csv."""
 
 import csv
+import os
 from pathlib import Path
 from typing import Any
 
-import filelock
-
-from pipeline.base.errors import SetupError
+from pipeline.base.errors import SetupError, UserError
 from pipeline.base.files import atomic_path
+from pipeline.base.guard import Guard
+from pipeline.base.lock import Lock
+from pipeline.base.retry import retry
 from pipeline.results.folder import IGNORED_FILES
 from pipeline.results.record import RunRecord
 from pipeline.results.result import Result
@@ -19,10 +21,14 @@ _COLUMNS = ("name", "input", "status", "regions", "seconds", "device", "error")
 
 
 class Batch:
-    """`results` and `failures` are by stem. Several shards may share the folder at once."""
+    """The folder of a batch, and how each input ended: `results` and `failures` are by stem.
 
-    def __init__(self, path: str) -> None:
+    Several shards may share the folder at once.
+    """
+
+    def __init__(self, path: str, guard: Guard) -> None:
         self.path = Path(path)
+        guard.check(self.path / SUMMARY, "choose another output.path")
         self.results: dict[str, Result] = {}
         self.failures: dict[str, str] = {}
         try:
@@ -43,17 +49,38 @@ class Batch:
         else:
             self.failures[name] = str(outcome)
             row |= {"status": "failed", "error": as_text(str(outcome))}
-        with filelock.FileLock(self.path / _LOCK / "lock"):
-            rows = {}
-            if (self.path / SUMMARY).exists():
-                with (self.path / SUMMARY).open(newline="", encoding="utf-8-sig") as file:
-                    rows = {old["name"]: old for old in csv.DictReader(file) if old.get("name")}
-            rows[row["name"]] = row
+        retry(self._update_summary, row)
+
+    def _update_summary(self, row: dict[str, Any]) -> None:
+        with Lock(self.path / _LOCK):
+            rows = _read_summary(self.path) | {row["name"]: row}
             columns = dict.fromkeys([*_COLUMNS, *(key for each in rows.values() for key in each if each[key] != "")])
-            with atomic_path(self.path / SUMMARY) as partial, partial.open("w", newline="", encoding="utf-8") as file:
+            with (
+                atomic_path(self.path / SUMMARY, sync=True) as partial,
+                partial.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
+            ):
                 writer = csv.DictWriter(file, columns, extrasaction="ignore")
                 writer.writeheader()
                 writer.writerows(rows[key] for key in sorted(rows))
+
+
+def results_in(folder: Path) -> list[Path]:
+    """The result folders of a batch that its summary calls done. Any other folder stands for itself."""
+    if not (folder / _LOCK).is_dir():
+        return [folder]
+    done = [name for name, row in _read_summary(folder).items() if row.get("status") == "done"]
+    spelt = {as_text(name): name for name in os.listdir(folder)}
+    if not done:
+        raise UserError(f"{folder / SUMMARY} is missing, or lists no finished input")
+    return [folder / spelt.get(name, name) for name in done]
+
+
+def _read_summary(folder: Path) -> dict[str, dict[str, Any]]:
+    """Its rows by name. The folder is listed, since a shared filesystem may remember the file as absent."""
+    if SUMMARY not in os.listdir(folder):
+        return {}
+    with (folder / SUMMARY).open(newline="", encoding="utf-8-sig") as file:
+        return {row["name"]: row for row in csv.DictReader(file) if row.get("name")}
 
 
 def _figures(record: RunRecord) -> dict[str, Any]:

@@ -1,172 +1,253 @@
-"""The result folder: who may write to it, and whether a run starts, resumes or is already whole."""
+"""The result folder while a run holds it.
 
-import hashlib
+All unfinished work lies in its folder `.seamfree`: the lock, the run's record, and two folders that have the run's id
+in their names, one for scratch and one in which the result is written. The result moves into place when it is
+complete, and run.json last. So a late task of another run, whose folders are gone, can put nothing into this one.
+"""
+
 import json
+import os
+import re
 import shutil
-from collections.abc import Iterator
+import uuid
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import filelock
-
+from pipeline.base.checksums import is_sealed, sealed
 from pipeline.base.errors import SetupError, UserError
-from pipeline.base.files import PARTIAL, write_json
+from pipeline.base.files import flush, make_folders, write_json
+from pipeline.base.guard import Guard
+from pipeline.base.lock import Lock, is_lock_file
+from pipeline.base.retry import retry
 from pipeline.base.version import __version__
 from pipeline.config import Config
-from pipeline.config.input import TISSUE
-from pipeline.results.layers import LAYERS
+from pipeline.results import ownership, resume
+from pipeline.results.inputs import Inputs
+from pipeline.results.layers import SUMMARY
 from pipeline.results.record import RunRecord
-from pipeline.results.result import MODEL, REPORT, SUMMARY
-from pipeline.results.scratch import Scratch
+from pipeline.results.result import Result
 
-_STATE = ".seamfree"  # the lock, the record of an unfinished run, and by default the scratch
 IGNORED_FILES = {"zarr.json", ".zgroup", ".DS_Store", "Thumbs.db", "preview.png"}  # of viewers, and of `preview`
-_FREE_KEYS = ("compute.", "cluster.", "output.path")  # they change no result
+STATE = ".seamfree"
+_RECORD = "started.json"
+_OUTER_SCRATCH = re.compile(r"seamfree-[0-9a-f]{16}")
+_ELSEWHERE = "choose another output.path"
 
 
 class ResultFolder:
-    def __init__(self, config: Config, fingerprints: dict[str, str]) -> None:
-        """`fingerprints` are those of the files that the run reads, by the key that names them."""
-        self.path = Path(config.output.path)
-        self.identity: dict[str, Any] = {"config": config.resolved(), "fingerprints": fingerprints}
-        mask = {"mask": config.mask} if isinstance(config.mask, str) and config.mask != TISSUE else {}
-        self._reads = {"input.path": str(config.input.path), **mask, **config.inputs}
-        self._state = self.path / _STATE
-        self._record = self._state / "started.json"
-        self._started = False  # whether the record is this run's
-        self.stored_plan: Any = None  # of the interrupted run that this one resumes
-        if config.compute.scratch is None:
-            self.scratch = Scratch(self._state / "scratch")
-        else:
-            name = hashlib.sha256(str(self.path).encode()).hexdigest()[:16]
-            self.scratch = Scratch(Path(config.compute.scratch) / f"seamfree-{name}")
+    """The output folder of one run. `protected` are more files that it must not touch, such as a batch's inputs."""
+
+    def __init__(self, config: Config, inputs: Inputs, protected: Mapping[str, list[Path]] | None = None) -> None:
+        self.path, self._config, self._inputs = Path(config.output.path), config, inputs
+        self._state, self._scans = self.path / STATE, retry(inputs.scan)
+        self._protected = {**(protected or {}), **inputs.local}
+        self.fingerprints = {key: found.fingerprint for key, found in self._scans.items()}
+        self.complete = False  # whether it holds this run's finished result
+        self._record: dict[str, Any] = {}  # of this run, once it has begun
 
     @property
-    def complete(self) -> bool:
-        return (self.path / SUMMARY).exists()
+    def stored_plan(self) -> Any:
+        """The plan of the interrupted run that this one resumes, if it does."""
+        return self._record.get("plan")
+
+    @property
+    def scratch(self) -> Path:
+        """The folder for the pieces of tasks."""
+        return Path(self._record["scratch"] or self._state / f"scratch-{self._record['id']}")
+
+    @property
+    def staging(self) -> Path:
+        """The folder in which the result is written."""
+        return self._state / f"result-{self._record['id']}"
 
     @contextmanager
     def claim(self, overwrite: bool) -> Iterator[None]:
         """Hold the folder against other runs. One that ends before it has a plan leaves nothing behind."""
-        existed = self.path.exists()
-        if existed and not self._is_ours():
-            raise UserError(f"output.path {self.path} holds something that is no seamfree run: choose another folder")
-        lock = filelock.FileLock(self._state / "lock", blocking=False)
+        existed, lock = retry(self._check_is_ours), Lock(self._state)
         try:
-            self._state.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except filelock.Timeout:
-            raise UserError(f"output.path {self.path} is in use by another run") from None
+            retry(lambda: self._state.mkdir(parents=True, exist_ok=True))
+            if not retry(lock.acquire):
+                raise UserError(f"output.path {self.path} is in use by another run")
         except OSError as error:
             raise UserError(f"cannot write to output.path {self.path}: {error.strerror}") from error
         try:
             if not overwrite:
-                self._compare_with_earlier_run()
-            try:
-                yield
-            except UserError as error:
-                if self._started and not isinstance(error, SetupError):
-                    write_json(self._record, _read(self._record) | {"refused": True})
-                raise
+                retry(self._meet_earlier_run)
+            yield
+        except UserError as error:
+            if self._record and not isinstance(error, SetupError):
+                self._write_record(refused=True)
+            raise
         finally:
-            if not self._record.exists():
-                shutil.rmtree(self._state, ignore_errors=True)
             lock.release()
-            if not existed:
+            for folder in (self._state,) if existed else (self._state, self.path):
                 with suppress(OSError):
-                    self.path.rmdir()
+                    folder.rmdir()
 
-    def begin(self, plan: Any) -> None:
-        """Record a new run. An earlier result goes only now, when the new one is known to be able to start."""
-        outputs = [self.path / MODEL, self.path / REPORT]
-        outputs += [path for layer in LAYERS.values() for path in (layer.path(self.path), layer.table_path(self.path))]
-        for key, read in self._reads.items():
-            path = Path(read).resolve()
-            if path == self.path.resolve() or any(path.is_relative_to(output.resolve()) for output in outputs):
-                raise UserError(f"this run would replace its own {key} {read}: choose another output.path")
-        (self.path / SUMMARY).unlink(missing_ok=True)
-        self._remove_scratch()
-        for path in outputs:
-            _remove(path)
-        _remove(self.scratch.root)
+    def begin(self, plan: Any, regions: bool) -> None:
+        """Record a new run. An earlier result is deleted only now, when the new one is known to be able to start."""
+        owned, entries = self._owned(), ownership.entries_of(self._config.resolved(), regions)
+        self._guard({SUMMARY, STATE, *entries, *(name.partition("/")[0] for name in owned)})
+        self._check_room(entries, owned)
+        earlier, run_id = _read(self._state / _RECORD), uuid.uuid4().hex[:16]
+        outer = self._config.compute.scratch and Path(self._config.compute.scratch, f"seamfree-{run_id}")
         try:
-            self.scratch.root.mkdir(parents=True)
+            if outer:
+                outer.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise UserError(f"cannot write to compute.scratch {self.scratch.root.parent}: {error.strerror}") from error
-        write_json(
-            self._record, {**self.identity, "version": __version__, "scratch": str(self.scratch.root), "plan": plan}
-        )
-        self._started = True
+            raise UserError(
+                f"cannot write to compute.scratch {self._config.compute.scratch}: {error.strerror}"
+            ) from error
+        self._remove_outer_scratch(earlier)
+        self._record = {"config": self._config.resolved(), "fingerprints": self.fingerprints, "version": __version__}
+        self._record |= {"id": run_id, "scratch": outer and str(outer), "folder": str(self.path.resolve())}
+        self._write_record(plan=None, files=owned)  # if it is killed while it deletes, the next run knows what is left
+        (self.path / SUMMARY).unlink(missing_ok=True)
+        ownership.remove(self.path, owned)
+        self._clear_state(keep=_RECORD)
+        self._write_record(plan=plan, files=[])
+
+    def prepare(self) -> None:
+        """Make the run's folders, and take back any files that an interrupted run had already moved into place."""
+        self.staging.mkdir(exist_ok=True)
+        self.scratch.mkdir(parents=True, exist_ok=True)
+        if owned := self._owned():
+            for name in owned:
+                make_folders(self.staging, (self.staging / name).parent)
+                os.replace(self.path / name, self.staging / name)
+            ownership.remove(self.path, owned)
+        (self.staging / SUMMARY).unlink(missing_ok=True)
+        if self._record["files"] or self._record.get("refused") or self._record["stamps"] != self._stamps:
+            self._write_record(files=[], refused=False)
+
+    def check_inputs(self) -> None:
+        """Refuse to finish, and drop the work, if a file that the run reads has changed since it began."""
+        for key, now in retry(self._inputs.scan).items():
+            if now != self._scans[key]:
+                self._write_record(plan=None)
+                raise UserError(
+                    f"{resume.name_of(key, self._config)} has changed during the run, so its work is dropped: "
+                    "run the same command again"
+                )
 
     def finish(self, record: RunRecord) -> None:
-        for litter in (*self.path.glob(f".*{PARTIAL}"), *self.path.glob(f"*.parquet/.*{PARTIAL}")):
-            litter.unlink()
-        write_json(self.path / SUMMARY, record.to_json())
-        self._remove_scratch()
+        """Move the result into place. The files that `record` lists must be checked, and on the disk."""
+        files = record.files or {}
+        entries = sorted({name.partition("/")[0] for name in files})
+        self.prepare()
+        self._guard({SUMMARY, *entries})
+        self._check_room(entries, [])
+        ownership.remove(self.staging, [name for name in ownership.walk(self.staging, entries) if name not in files])
+        write_json(self.staging / SUMMARY, sealed(record.to_json()), sync=True)
+        self._write_record(files=list(files))
+        for entry in entries:
+            ownership.move_into(self.staging / entry, self.path / entry)
+        with ThreadPoolExecutor(16) as pool:
+            list(pool.map(flush, [self.path, *(self.path / name for name in ownership.folders_of(files))]))
+        os.replace(self.staging / SUMMARY, self.path / SUMMARY)
+        self.complete = True
 
-    def _is_ours(self) -> bool:
-        if not self.path.is_dir():
+    def clean_up(self) -> None:
+        """Once the result is complete, delete what its run needed only on the way."""
+        flush(self.path)
+        self._record = {}
+        self._remove_outer_scratch(_read(self._state / _RECORD))
+        self._clear_state()
+
+    @property
+    def _stamps(self) -> dict[str, list[str]]:
+        return {key: [found.inodes, found.changes] for key, found in self._scans.items()}
+
+    def _write_record(self, **changes: Any) -> None:
+        self._record = sealed(self._record | changes | {"stamps": self._stamps})
+        retry(write_json, self._state / _RECORD, self._record, True)
+
+    def _check_is_ours(self) -> bool:
+        """Refuse a folder of other files. Returns whether the folder exists."""
+        if not os.path.lexists(self.path):
             return False
-        if self._record.exists() or {"format", "config", "version"} <= set(_read(self.path / SUMMARY)):
-            return True
-        return {entry.name for entry in self.path.iterdir()} <= {_STATE, *IGNORED_FILES} or self._state.exists()
-
-    def _compare_with_earlier_run(self) -> None:
-        earlier = _read(self.path / SUMMARY) or _read(self._record)
-        if not earlier:
-            return
-        # Keys that the earlier release lacked take their defaults.
-        old = _flatten(Config.model_validate(earlier["config"]).resolved())
-        new = _flatten(self.identity["config"])
-        changed = [key for key in old | new if old.get(key) != new.get(key)]
-        files_changed = earlier["fingerprints"] != self.identity["fingerprints"]
-        if earlier.get("refused") and (
-            files_changed or any(key == "compute.chunk" or not key.startswith(_FREE_KEYS) for key in changed)
+        names = set(os.listdir(self.path)) if self.path.is_dir() else {self.path.name}
+        if (
+            STATE in names
+            or names <= IGNORED_FILES
+            or {"format", "config", "version"} <= set(_read(self.path / SUMMARY))
         ):
-            return  # it ended in a fault that the user has now mended, so none of its work is of use
-        for key in changed:
-            if not key.startswith(_FREE_KEYS):
-                raise SetupError(
-                    f"{self.path} holds a run whose {key} is {old.get(key)!r}, not {new.get(key)!r}: "
-                    "pass --overwrite to replace it, or choose another output.path"
-                )
-        for key, fingerprint in self.identity["fingerprints"].items():
-            if earlier["fingerprints"].get(key) != fingerprint:
-                what = f"{new[key]} or its mask" if key == "input.path" else f"{key} {new[key]}"
-                raise UserError(f"{what} has changed since the run in {self.path}: pass --overwrite to start again")
-        if self.complete:
-            self._remove_scratch()
-        elif earlier["version"] == __version__ and Path(earlier["scratch"]).is_dir():
-            self.stored_plan, self.scratch = earlier["plan"], Scratch(Path(earlier["scratch"]))
-            self._started = True
+            return True
+        if names & ownership.ALL_ENTRIES and SUMMARY in names:
+            raise UserError(
+                f"{self.path / SUMMARY} is damaged, so it is not known which files are the run's own: "
+                f"delete the folder, or {_ELSEWHERE}"
+            )
+        raise UserError(f"output.path {self.path} holds something that is no seamfree run: choose another folder")
 
-    def _remove_scratch(self) -> None:
-        recorded = _read(self._record).get("scratch")
-        if recorded and (Path(recorded).parent == self._state or Path(recorded).name.startswith("seamfree-")):
-            with ThreadPoolExecutor(16) as pool:  # freeing gigabytes takes the system seconds
-                pool.map(Path.unlink, Path(recorded).glob("*/*/*"))
-            _remove(Path(recorded))
-        self._record.unlink(missing_ok=True)
+    def _meet_earlier_run(self) -> None:
+        if SUMMARY in os.listdir(self.path):
+            self.complete = resume.is_same_run(Result(self.path).summary, self._config, self._inputs, self._scans)
+            self.clean_up()
+            return
+        record = _read(self._state / _RECORD)
+        if not (is_sealed(record) and resume.is_same_run(record, self._config, self._inputs, self._scans)):
+            return
+        if resume.can_go_on(record, self._config, self._scans):
+            self._record = record
+            if record["folder"] != str(self.path.resolve()):  # a copy leaves the scratch elsewhere to the original
+                outer = record["scratch"] and Path(record["scratch"]).with_name(f"seamfree-{uuid.uuid4().hex[:16]}")
+                self._write_record(folder=str(self.path.resolve()), scratch=outer and str(outer))
+
+    def _owned(self) -> list[str]:
+        """The files of the folder that an earlier run, finished or not, recorded as its own."""
+        paths = self.path / SUMMARY, self._state / _RECORD, *self._state.glob(f"result-*/{SUMMARY}")
+        return ownership.present(self.path, set().union(*(ownership.owned_files(self.path, _read(p)) for p in paths)))
+
+    def _guard(self, entries: set[str]) -> None:
+        guard = Guard(self._protected, own=self.path)
+        for entry in entries:
+            guard.check(self.path / entry, _ELSEWHERE)
+
+    def _check_room(self, entries: list[str], owned: list[str]) -> None:
+        found = set(ownership.walk(self.path, set(entries) & set(os.listdir(self.path)))) - set(owned)
+        if in_the_way := sorted(filter(ownership.looks_like_output, found)):
+            raise UserError(
+                f"this run would replace {self.path / in_the_way[0]}, which no run recorded as its own: "
+                f"move it away, or {_ELSEWHERE}"
+            )
+
+    def _remove_outer_scratch(self, record: dict[str, Any]) -> None:
+        """Delete the `compute.scratch` of an earlier run of this very folder."""
+        scratch, here = record.get("scratch"), str(self.path.resolve())
+        if (
+            isinstance(scratch, str)
+            and _OUTER_SCRATCH.fullmatch(Path(scratch).name)
+            and record.get("folder", here) == here
+        ):
+            Guard(self._protected).check(Path(scratch), "move it out of compute.scratch")
+            _remove_tree(Path(scratch))
+
+    def _clear_state(self, keep: str | None = None) -> None:
+        names = [name for name in os.listdir(self._state) if name != keep and not is_lock_file(name)]
+        if names:
+            self._guard({STATE})
+        for name in sorted(names, key=_RECORD.__eq__):
+            _remove_tree(self._state / name)
 
 
 def _read(path: Path) -> dict[str, Any]:
+    """A JSON object, which is empty if the file is absent or holds none."""
     try:
         data = json.loads(path.read_bytes())
-    except (OSError, ValueError):
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError):
         return {}
     return data if isinstance(data, dict) else {}
 
 
-def _remove(path: Path) -> None:
+def _remove_tree(path: Path) -> None:
+    """Delete a file or a folder of a run's own, as far as it can: a late task may still be writing there."""
     if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
+        with ThreadPoolExecutor(16) as pool:  # freeing gigabytes takes the system seconds
+            pool.map(Path.unlink, path.glob("*/*/*"))
+        shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
-
-
-def _flatten(data: Any, prefix: str = "") -> dict[str, Any]:
-    if not isinstance(data, dict):
-        return {prefix.rstrip("."): data}
-    return {key: value for name, item in data.items() for key, value in _flatten(item, f"{prefix}{name}.").items()}

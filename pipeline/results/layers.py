@@ -3,13 +3,18 @@
 It imports nothing but the standard library, since `--help` reads it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pipeline.results.record import Findings
+
+SUMMARY = "run.json"
+MODEL = "model.npz"
+REPORT = "report.html"
+INTERIM = "interim"  # while a run goes on, the folder for tables that will get more columns
 
 Categories = list[tuple[int, str, int]]  # each one's value in its layer, its name, and its count of pixels
 
@@ -23,6 +28,7 @@ class Layer:
 
     name: str
     noun: str  # one of what it holds, which is also its column in the table of a numbered layer
+    asked_by: str | None  # the config key that makes a run write it; regions come from several
     numbered: bool = False
     categories: Callable[["Findings"], Categories] | None = None
 
@@ -49,10 +55,20 @@ def _classes(found: "Findings") -> Categories:
     return [(n, name, svm.areas[name]) for n, name in zip(svm.class_values, svm.classes, strict=True)] if svm else []
 
 
-REGIONS = Layer("regions", "region", numbered=True)
-FILTERED = Layer("filtered", "filtered pixel")
-CLUSTERS = Layer("clusters", "cluster", categories=_clusters)
-CLASSES = Layer("classes", "class", categories=_classes)
+REGIONS = Layer("regions", "region", None, numbered=True)
+FILTERED = Layer("filtered", "filtered pixel", "output.filtered")
+CLUSTERS = Layer("clusters", "cluster", "kmeans", categories=_clusters)
+CLASSES = Layer("classes", "class", "svm", categories=_classes)
 
 LAYERS = {layer.name: layer for layer in (REGIONS, FILTERED, CLUSTERS, CLASSES)}
 LABEL_LAYERS = {name: layer for name, layer in LAYERS.items() if layer.holds_labels}
+
+
+def layers_of(config: Mapping[str, Any], regions: bool) -> list[Layer]:
+    """The layers in the result of a resolved config. `regions` says whether it has any."""
+
+    def is_set(key: str) -> bool:
+        section, _, name = key.partition(".")
+        return bool((config.get(section) or {}).get(name) if name else config.get(section))
+
+    return [layer for layer in LAYERS.values() if (is_set(layer.asked_by) if layer.asked_by else regions)]

@@ -10,12 +10,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import google_crc32c
 import imagecodecs
 import numpy as np
 
-from pipeline.base.files import PARTIAL, atomic_path
+from pipeline.base.checksums import crc
 from pipeline.base.geometry import Box, Grid, Vec, ceil_div, vec
+from pipeline.results.manifest import OutputWriter
 from pipeline.results.omezarr_metadata import write_metadata
 from pipeline.sources.image import ImageInfo
 
@@ -84,18 +84,20 @@ class LayerWriter:
         steps = zip(self.levels[level].step, self.levels[level - 1].step, strict=True)
         return pixels[(slice(None), *(slice(None, None, step // finer) for step, finer in steps))]
 
-    def write_shards(self, levels: range, index: int, read: ReadBox) -> np.ndarray | None:
+    def write_shards(self, outputs: OutputWriter, levels: range, index: int, read: ReadBox) -> np.ndarray | None:
         """Write one shard of each level, from `read` of the first. Returns the next level's pixels, if there is one."""
         below = None
         for number in levels:
             level = self.levels[number]
             box = level.shards.box(index)
-            below = self._write_shard(number, level.shards.position(index), box, read)
+            below = self._write_shard(outputs, number, level.shards.position(index), box, read)
             if below is not None and number + 1 in levels:
                 read = reader_of(below, self.levels[number + 1].shards.box(index))
         return below
 
-    def _write_shard(self, number: int, position: Vec, box: Box, read: ReadBox) -> np.ndarray | None:
+    def _write_shard(
+        self, outputs: OutputWriter, number: int, position: Vec, box: Box, read: ReadBox
+    ) -> np.ndarray | None:
         level, channels = self.levels[number], self.channels or 1
         below, ratio = None, (1, 1, 1)
         if number + 1 < len(self.levels):
@@ -116,7 +118,7 @@ class LayerWriter:
                 if plane.flat[0] or plane.any():  # a tile of the fill value needs no bytes
                     encoded[channel][tile] = self._encode(np.ascontiguousarray(plane))
         for channel, blobs in enumerate(encoded):
-            self.store(number, position, blobs, channel)
+            self.store(outputs, number, position, blobs, channel)
         return below
 
     def _encode(self, tile: np.ndarray) -> bytes:
@@ -124,31 +126,33 @@ class LayerWriter:
             return imagecodecs.blosc_encode(tile, level=1, compressor="zstd", shuffle=0, numthreads=1)
         return imagecodecs.zstd_encode(tile, level=1)
 
-    def store(self, number: int, position: Vec, blobs: dict[int, bytes], channel: int = 0) -> None:
+    def store(
+        self, outputs: OutputWriter, number: int, position: Vec, blobs: dict[int, bytes], channel: int = 0
+    ) -> None:
         """Write a shard of a level from its compressed tiles."""
         folder, tiles = self.path / str(number), self.levels[number].tiles
         if self.version == "0.4":
             for tile, blob in blobs.items():
                 place = (p * n + t for p, n, t in zip(position, tiles.counts, tiles.position(tile), strict=True))
-                with atomic_path(folder.joinpath(*map(str, self.per_axis(vec(place), channel)))) as partial:
-                    partial.write_bytes(blob)
+                outputs.write(folder.joinpath(*map(str, self.per_axis(vec(place), channel))), blob)
         elif blobs:
             sizes = np.array([len(blob) for blob in blobs.values()], np.uint64)
             table = np.full((len(tiles), 2), ABSENT, "<u8")
             table[list(blobs)] = np.column_stack([np.cumsum(sizes) - sizes, sizes])
-            checksum = google_crc32c.value(table.tobytes()).to_bytes(4, "little")
-            with atomic_path(folder.joinpath("c", *map(str, self.per_axis(position, channel)))) as partial:
-                partial.write_bytes(b"".join([*blobs.values(), table.tobytes(), checksum]))
+            checksum = crc(table).to_bytes(4, "little")
+            path = folder.joinpath("c", *map(str, self.per_axis(position, channel)))
+            outputs.write(path, b"".join([*blobs.values(), table.tobytes(), checksum]))
 
     def per_axis(self, spatial: Any, channel: Any) -> list[Any]:
         """A value for each axis of the stored arrays."""
         return [*([channel] if self.channels else []), *spatial[-self.image.ndim :]]
 
-    def finish(self) -> None:
-        """Once every shard is written, make the folder an image."""
-        for litter in self.path.rglob(f"*{PARTIAL}"):
-            litter.unlink()
+    def finish(self, outputs: OutputWriter) -> None:
+        """Write the metadata, which makes the folder an image."""
         write_metadata(self)
+        array, group = (".zarray", [".zattrs", ".zgroup"]) if self.version == "0.4" else ("zarr.json", ["zarr.json"])
+        for name in (*(f"{number}/{array}" for number in range(len(self.levels))), *group):
+            outputs.adopt(self.path / name)
 
 
 def reader_of(pixels: np.ndarray, held: Box) -> ReadBox:

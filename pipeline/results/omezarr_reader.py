@@ -1,6 +1,7 @@
 """Read back the label layers that `omezarr` writes. Importing zarr-python would take longer than the whole report."""
 
 import json
+import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -9,23 +10,25 @@ from typing import Any
 import imagecodecs
 import numpy as np
 
-from pipeline.base.errors import UserError
+from pipeline.base.errors import DamagedError, UserError
 from pipeline.base.geometry import Box, Grid, Vec, ceil_div, vec
+from pipeline.results.manifest import Manifest
 from pipeline.results.omezarr import ABSENT
 
 
 class LayerReader:
     """One level of a layer; -1 is the coarsest. Its pixel i is pixel i * step of level 0."""
 
-    def __init__(self, path: Path, level: int = 0) -> None:
-        self.path = path
-        self._sharded = (path / "zarr.json").exists()
-        group = _json(path / "zarr.json")["attributes"]["ome"] if self._sharded else _json(path / ".zattrs")
+    def __init__(self, path: Path, level: int = 0, files: Manifest | None = None) -> None:
+        """With `files`, each file is checked against them before it is read."""
+        self.path, self._files = path, files or Manifest(path, None)
+        self._sharded = self._files.get(path / ".zattrs") is None
+        group = self._json(path / "zarr.json")["attributes"]["ome"] if self._sharded else self._json(path / ".zattrs")
         datasets = group["multiscales"][0]["datasets"]
         scales = [np.array(dataset["coordinateTransformations"][0]["scale"]) for dataset in datasets]
         self.levels, self.step = len(datasets), vec(np.rint(scales[level] / scales[0]))
         self._folder = path / datasets[level]["path"]
-        array = _json(self._folder / ("zarr.json" if self._sharded else ".zarray"))
+        array = self._json(self._folder / ("zarr.json" if self._sharded else ".zarray"))
         self._ndim, self.shape = len(array["shape"]), vec(array["shape"])
         if self._sharded:
             self.dtype, self.tile = (
@@ -47,12 +50,14 @@ class LayerReader:
     def _paste(self, box: Box, steps: Vec, out: np.ndarray, index: int) -> None:
         try:
             data = self._decode(index)
-        except FileNotFoundError:  # tiles of zeros are not stored
-            return
+        except DamagedError:
+            raise
         except (OSError, RuntimeError, ValueError) as error:
             raise UserError(f"{self._folder} is damaged: {error}") from error
         if data:
             place = self.tiles.box(index)
+            if len(data) != math.prod(self.tile) * self.dtype.itemsize:
+                raise DamagedError(self._folder)
             tile = np.frombuffer(data, self.dtype).reshape(self.tile)
             shared = (place & box).within(box)
             to = Box(vec(map(ceil_div, shared.start, steps)), vec(map(ceil_div, shared.stop, steps)))
@@ -60,11 +65,15 @@ class LayerReader:
             out[to.slices] = tile[tuple(map(slice, first, (place & box).within(place).stop, steps))]
 
     def _decode(self, index: int) -> bytes | None:
+        """A tile's pixels, or None for a tile of zeros, which is not stored."""
         position = self.tiles.position(index)
         if not self._sharded:
-            return imagecodecs.blosc_decode(self._folder.joinpath(*map(str, position[-self._ndim :])).read_bytes())
+            stored = self._files.get(self._folder.joinpath(*map(str, position[-self._ndim :])))
+            return imagecodecs.blosc_decode(stored.checked().read_bytes()) if stored else None
         shard, within = np.divmod(position, self._in_shard.counts)
-        with self._folder.joinpath("c", *map(str, shard[-self._ndim :])).open("rb") as file:
+        if (stored := self._files.get(self._folder.joinpath("c", *map(str, shard[-self._ndim :])))) is None:
+            return None
+        with stored.checked().open("rb") as file:
             file.seek(16 * (int(within @ self._in_shard.strides) - len(self._in_shard)) - 4, 2)
             offset, size = np.frombuffer(file.read(16), "<u8").tolist()
             if offset == ABSENT:
@@ -72,9 +81,9 @@ class LayerReader:
             file.seek(offset)
             return imagecodecs.zstd_decode(file.read(size))
 
-
-def _json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"{path} is missing or damaged: {error}") from error
+    def _json(self, path: Path) -> Any:
+        text = self._files.require(path).checked().read_bytes()
+        try:
+            return json.loads(text)
+        except ValueError as error:
+            raise DamagedError(path) from error

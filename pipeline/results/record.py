@@ -11,7 +11,7 @@ from pipeline.config.learning import Over
 from pipeline.config.schema import MeanShiftConfig
 from pipeline.sources.image import ImageInfo
 
-FORMAT = 1
+FORMAT = 2  # it added `files` and `checksum`
 
 HeldOut = Literal["images", "shapes"]
 
@@ -93,6 +93,7 @@ class RunRecord(Findings, _Setting):
     """All of run.json."""
 
     seconds: dict[str, float]  # `total`, and each stage by its key
+    files: dict[str, str] | None = None  # the checksum of every other file of the result, by its path in it
 
     def to_json(self) -> dict[str, Any]:
         """The file's content as plain data."""

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import ValidationError
 
-from pipeline.base.errors import UserError
+from pipeline.base.checksums import is_sealed
+from pipeline.base.errors import DamagedError, UserError
 from pipeline.config.input import InputConfig
-from pipeline.results.layers import LAYERS, REGIONS
+from pipeline.results.layers import LAYERS, MODEL, REGIONS, REPORT, SUMMARY, layers_of
+from pipeline.results.manifest import Manifest, damage_in
 from pipeline.results.record import FORMAT, RunRecord
 from pipeline.sources import open_image
 from pipeline.sources.image import Image
@@ -19,13 +21,13 @@ if TYPE_CHECKING:
     import pyarrow.dataset
     import zarr
 
-SUMMARY = "run.json"
-MODEL = "model.npz"
-REPORT = "report.html"
+__all__ = ["MODEL", "REPORT", "SUMMARY", "Result"]
 
 
 class Result:
     """The folder of a finished run. Only run.json is read at first; layers and tables are read as they are indexed.
+
+    Each file is compared with its checksum when it is first read. One that is missing or damaged raises `UserError`.
 
     Parameters
     ----------
@@ -59,10 +61,15 @@ class Result:
         self.path = Path(path)
         try:
             self.summary: dict[str, Any] = json.loads((self.path / SUMMARY).read_bytes())
-        except (OSError, ValueError) as error:
+        except OSError as error:
             raise UserError(f"{self.path} is not a finished result: it has no readable {SUMMARY}") from error
-        if self.summary.get("format") != FORMAT:
-            raise UserError(f"{self.path} has the format {self.summary.get('format')}; this seamfree reads {FORMAT}")
+        except ValueError as error:
+            raise DamagedError(self.path / SUMMARY) from error
+        version = self.summary.get("format") if isinstance(self.summary, dict) else None
+        if isinstance(version, int) and version > FORMAT and is_sealed(self.summary):
+            raise UserError(f"{self.path} has the format {version}; this seamfree reads up to {FORMAT}")
+        if version is None or ((version != 1 or "checksum" in self.summary) and not is_sealed(self.summary)):
+            raise DamagedError(self.path / SUMMARY, "damaged, or was edited")
 
     @classmethod
     def pending(cls, path: Path, record: RunRecord) -> Self:
@@ -91,32 +98,51 @@ class Result:
             key = ".".join(map(str, error.errors()[0]["loc"]))
             raise UserError(f"{self.path / SUMMARY} is damaged: its {key} is missing or wrong") from None
 
+    @cached_property
+    def files(self) -> Manifest:
+        """Its files, with their checksums."""
+        return Manifest(self.path, self.record.files)
+
     @property
     def layers(self) -> list[str]:
-        """The names of the layers that it holds."""
-        return [name for name, layer in LAYERS.items() if layer.path(self.path).is_dir()]
+        """The names of the layers that its run wrote."""
+        return [layer.name for layer in layers_of(self.record.config, self.record.regions is not None)]
 
     def layer_folder(self, name: str) -> Path:
         """The OME-Zarr folder of a layer."""
         if name not in self.layers:
             raise UserError(f"{self.path} has no layer {name}; it has {', '.join(self.layers) or 'none'}")
-        return LAYERS[name].path(self.path)
+        if not (folder := LAYERS[name].path(self.path)).is_dir():
+            raise DamagedError(folder, "missing")
+        return folder
 
     def layer(self, name: str, level: int = 0) -> "zarr.Array":
         """A layer at one level of its pyramid. Level 0 is the finest; each higher one halves the finest axes."""
-        import zarr
+        import zarr  # it is slow to import, as is pyarrow below
 
-        return zarr.open_array(self.layer_folder(name) / str(level), mode="r")
+        from pipeline.results.checked_store import CheckedStore
+
+        folder = self.layer_folder(name) / str(level)
+        if not any(self.files.get(folder / each) for each in ("zarr.json", ".zarray")):
+            raise DamagedError(folder, "missing, or is no level of its layer")
+        return zarr.open_array(CheckedStore(folder, self.files), mode="r")
 
     @property
     def table(self) -> "pyarrow.dataset.Dataset":
         """One row for each region. `to_table()` reads it, with a choice of columns and a filter."""
         import pyarrow.dataset
 
+        from pipeline.results.rows import Rows
+
         path = REGIONS.table_path(self.path)
-        if not path.exists():
+        if self.record.regions is None:
             raise UserError(f"{self.path} has no {path.name}")
-        return pyarrow.dataset.dataset(path)
+        rows = Rows(path, files=self.files)
+        if damage := damage_in(rows.parts):
+            raise damage[0]
+        if self.files.checksums is None and len(rows) != self.record.regions:
+            raise DamagedError(path, f"missing a part: it has {len(rows):,} of its {self.record.regions:,} rows")
+        return pyarrow.dataset.dataset([str(part.path) for part in rows.parts], format="parquet")
 
     def source(self, level: int | None = None) -> Image:
         """Open the input as the run read it, without its `mask`; or with `level`, the whole of that pyramid level."""

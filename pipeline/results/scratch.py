@@ -1,88 +1,57 @@
-"""Scratch: where each task leaves its result, as one file of named arrays. A file that exists is a finished task."""
+"""Scratch: the folder in which each task leaves its piece. A task is finished if its piece is there and intact."""
 
-import json
-import mmap
 import os
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import imagecodecs
-import numpy as np
+from pipeline.base.files import make_folders
+from pipeline.base.pieces import Arrays, Piece, write_piece
 
-from pipeline.base.files import atomic_path
-
-_PER_FOLDER = 4096  # files; shared filesystems slow down in larger folders
-_ALIGN = 64
-
-
-class ArrayFile:
-    """A line of JSON that lists the arrays, then their bytes. Packed arrays are compressed; others can be mapped."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        with path.open("rb") as file:
-            self._entries = json.loads(file.readline())
-            self._start = file.tell()
-
-    @staticmethod
-    def write(path: Path, arrays: Mapping[str, np.ndarray], packed: Collection[str] = ()) -> None:
-        entries, blocks, offset = {}, [], 0
-        for name, array in arrays.items():
-            block: Any = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-            block = imagecodecs.zstd_encode(block, level=1) if name in packed and array.size else block
-            entries[name] = (array.dtype.str, array.shape, offset, len(block), name in packed)
-            blocks += [block, bytes(-len(block) % _ALIGN)]
-            offset += len(block) + len(blocks[-1])
-        header = json.dumps(entries).encode()
-        with atomic_path(path) as partial, partial.open("wb") as file:
-            file.writelines([header, b" " * (-(len(header) + 1) % _ALIGN), b"\n", *blocks])
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._entries
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        dtype, shape, offset, size, packed = self._entries[name]
-        out = np.empty(shape, dtype)
-        if size:
-            raw = out.reshape(-1).view(np.uint8)
-            with self.path.open("rb") as file:
-                file.seek(self._start + offset)
-                got = len(imagecodecs.zstd_decode(file.read(size), out=raw)) if packed else file.readinto(raw.data)
-            if got != len(raw):
-                raise OSError(f"the scratch file {self.path} is cut off; delete it and run again")
-        return out
-
-    def map(self, name: str) -> np.ndarray:
-        """An array that is read only where it is indexed."""
-        dtype, shape, offset, size, _ = self._entries[name]
-        if not size:
-            return np.empty(shape, dtype)
-        return np.ndarray(shape, dtype, self._mapping, self._start + offset)
-
-    @cached_property
-    def _mapping(self) -> mmap.mmap:
-        """Numbering maps a hundred thousand files, and `np.memmap` costs several times as much."""
-        with self.path.open("rb", buffering=0) as file:
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+_PER_FOLDER = 1024  # files; shared filesystems slow down in larger folders
 
 
 @dataclass(frozen=True)
 class Scratch:
+    """The pieces of a run, each named by a *key*, which is usually its stage's, and the index of its task.
+
+    A key's folder has the key's *lineage* in its name: a digest of the run's id and of every piece of the stages before
+    it. So a piece is never taken for that of another run, or for one that was made from other pieces.
+
+    Nothing here looks up a name that may be absent. Folders are listed instead, since NFS remembers absent names.
+    """
+
     root: Path
+    lineages: dict[str, str] = field(default_factory=dict)  # by key; the runner adds each as its stage begins
 
-    def path(self, stage: str, index: int) -> Path:
-        return self.root / f"{stage}/{index // _PER_FOLDER}/{index}"
+    def folder(self, key: str) -> Path:
+        """Where a key's pieces lie."""
+        return self.root / f"{key}-{self.lineages[key]}"
 
-    def write(self, stage: str, index: int, arrays: Mapping[str, np.ndarray], packed: Collection[str] = ()) -> None:
-        ArrayFile.write(self.path(stage, index), arrays, packed)
+    def write(self, key: str, index: int, arrays: Arrays, packed: Collection[str] = (), **facts: Any) -> None:
+        """Leave a task's piece. `facts` are a few numbers for the runner; `files` names the outputs that it wrote."""
+        write_piece(self._path(key, index), self.root, self._tag(key, index), arrays, packed, facts)
 
-    def open(self, stage: str, index: int = 0) -> ArrayFile:
-        return ArrayFile(self.path(stage, index))
+    def open(self, key: str, index: int = 0) -> Piece:
+        """A finished task's piece."""
+        return Piece(self._path(key, index), self._tag(key, index))
 
-    def unfinished(self, stage: str, count: int) -> list[int]:
-        names = (name for folder in (self.root / stage).glob("*") for name in os.listdir(folder))
-        finished = {int(name) for name in names if name.isdecimal()}
-        return [index for index in range(count) if index not in finished]
+    def holds(self, key: str, index: int) -> bool:
+        """Whether there is a file for a task. It may be damaged."""
+        return index in self._numbers(self._path(key, index).parent)
+
+    def listed(self, key: str) -> list[int]:
+        """The tasks for which there is a file, in order."""
+        folder = self.folder(key)
+        return sorted(index for group in self._numbers(folder) for index in self._numbers(folder / str(group)))
+
+    def _numbers(self, folder: Path) -> list[int]:
+        make_folders(self.root, folder)
+        return [int(name) for name in os.listdir(folder) if name.isdecimal()]
+
+    def _path(self, key: str, index: int) -> Path:
+        return self.folder(key) / f"{index // _PER_FOLDER}/{index}"
+
+    def _tag(self, key: str, index: int) -> str:
+        return f"{key} {self.lineages[key]} {index}"

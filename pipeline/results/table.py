@@ -1,5 +1,6 @@
 """The region table: a folder of Parquet parts, which pyarrow reads as one table in label order."""
 
+import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -7,43 +8,51 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.base.errors import UserError
-from pipeline.base.files import atomic_path
+from pipeline.base.errors import DamagedError, UserError
+from pipeline.results.manifest import Manifest, OutputWriter, StoredFile
 
 _ASSIGNED = ("cluster", "class", "class_name")
 
 
-def write_part(folder: Path, index: int, columns: Mapping[str, np.ndarray]) -> None:
-    write_columns(folder / f"part-{index:07}.parquet", columns)
+def part_name(index: int) -> str:
+    """The file name of a part."""
+    return f"part-{index:07}.parquet"
 
 
-def write_columns(path: Path, columns: Mapping[str, np.ndarray | pa.Array]) -> None:
-    """Integers are stored as differences and floats as they are: a general compressor gains little, and slowly."""
+def write_part(outputs: OutputWriter, path: Path, columns: Mapping[str, np.ndarray | pa.Array]) -> None:
+    """Write one part. Integers are stored as differences and floats as they are: compressing them gains little."""
     table = pa.Table.from_arrays(list(map(_as_arrow, columns.values())), list(columns))
     integers = [field.name for field in table.schema if pa.types.is_integer(field.type)]
-    with atomic_path(path) as partial:
-        pq.write_table(
-            table,
-            partial,
-            compression="none",
-            use_dictionary=["class_name"],
-            column_encoding=dict.fromkeys(integers, "DELTA_BINARY_PACKED"),
-            write_statistics=[name for name in integers if name.startswith(("label", "min_", "max_"))],
-        )
+    encoded = io.BytesIO()
+    pq.write_table(
+        table,
+        encoded,
+        compression="none",
+        use_dictionary=["class_name"],
+        column_encoding=dict.fromkeys(integers, "DELTA_BINARY_PACKED"),
+        write_statistics=[name for name in integers if name.startswith(("label", "min_", "max_"))],
+    )
+    outputs.write(path, encoded.getbuffer())
 
 
 def names_column(names: Sequence[str], places: np.ndarray) -> pa.Array:
+    """A column of text, from each row's place among the names."""
     return pa.array(names, pa.string()).take(_as_arrow(places))
 
 
-def list_parts(folder: Path) -> list[Path]:
-    return sorted(folder.glob("part-*.parquet"))
+def list_parts(folder: Path, files: Manifest | None = None) -> list[StoredFile]:
+    """The parts of a table in label order, with their checksums if `files` has them."""
+    parts = [file for file in (files or Manifest(folder, None)).under(folder) if file.path.match("part-*.parquet")]
+    if not parts:
+        raise DamagedError(folder, "missing")
+    return parts
 
 
-def read_part(path: Path, columns: Sequence[str] | None = None) -> dict[str, np.ndarray]:
-    """Some columns of a part, or all that mean shift gave it."""
+def read_part(part: StoredFile | Path, columns: Sequence[str] | None = None) -> dict[str, np.ndarray]:
+    """Some columns of a part; by default all but those that k-means and the SVM added."""
+    path = part.checked() if isinstance(part, StoredFile) else part
     try:
-        with pq.ParquetFile(path, memory_map=True) as file:
+        with pq.ParquetFile(path) as file:
             table = file.read(
                 columns or [name for name in file.schema.names if name not in _ASSIGNED], use_threads=False
             )
@@ -57,7 +66,7 @@ def read_part(path: Path, columns: Sequence[str] | None = None) -> dict[str, np.
 
 
 def _as_arrow(column: np.ndarray | pa.Array) -> pa.Array:
-    """From its buffer, since `pa.array` would import pandas."""
+    """An array as a column. It is made from the buffer, since `pa.array` would import pandas."""
     if not isinstance(column, np.ndarray):
         return column
     buffers = [None, pa.py_buffer(np.ascontiguousarray(column))]

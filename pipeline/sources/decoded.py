@@ -1,30 +1,42 @@
-"""Decode only once what cannot be read by window: a PNG, a JPEG, wide strips, or tiles of a great size.
+"""A cache for what cannot be read by window: a PNG, a JPEG, wide strips, or very large tiles.
 
-The pixels go into plain files, which threads and processes then map.
+Each is decoded once, and stored in small cells that threads and processes then read.
 """
 
 import dataclasses
 import itertools
 import math
+import os
 import shutil
 import tempfile
 import threading
 import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from pipeline.base.errors import UserError
-from pipeline.base.files import atomic_path
+from pipeline.base.errors import DamagedError, UserError
+from pipeline.base.files import make_folders
+from pipeline.base.lock import Lock
+from pipeline.base.pieces import Piece, write_piece
 from pipeline.sources.raster import Allocator, Raster, overlaps
 
 MAX_PIECE = 2**32  # bytes that may be decoded at once
 _LARGE = 2**24  # pixels in a tile that is as bad as none
 _BLOCK = 2**20  # pixels of thin strips in one file
+_CELL = {"z": 16, "q": 16, "y": 512, "x": 1024}
+
+_Position = tuple[int, ...]
 
 
 def decoded_once(raster: Raster, folder: Path | None) -> Raster:
-    """`folder` is one that all readers of this raster share. Without it, the process has a temporary one."""
+    """The raster behind the cache, if it needs one.
+
+    `folder` is one that all readers of this raster share, at most two levels below one that exists. Without it, the
+    process has a temporary one.
+    """
     piece = dict(zip(raster.axes, map(min, raster.tile, raster.shape), strict=True))
     size = math.prod(map(min, raster.tile, raster.shape)) * raster.dtype.itemsize
     if size > MAX_PIECE:
@@ -39,44 +51,79 @@ def decoded_once(raster: Raster, folder: Path | None) -> Raster:
 
 
 class _Blocks:
+    """The cache of one raster. A *block* is what is decoded at once, and is stored as one piece of many cells."""
+
     def __init__(self, raster: Raster, folder: Path | None) -> None:
         self._raster, self._folder, self._lock = raster, folder, threading.Lock()
         self._y, self._x = raster.axes.find("y"), raster.axes.find("x")
         self._block = list(raster.tile)
         self._block[self._y] *= max(_BLOCK // math.prod(raster.tile), 1)
+        self._cell = [min(_CELL.get(axis, side), side) for axis, side in zip(raster.axes, self._block, strict=True)]
+        self._pieces: dict[_Position, Piece] = {}
 
     def read(self, selection: tuple[slice, ...], allocate: Allocator) -> tuple[np.ndarray, np.ndarray | None]:
         raster, shape = self._raster, tuple(part.stop - part.start for part in selection)
         if 2 * shape[self._x] > raster.shape[self._x] and 2 * raster.tile[self._y] < shape[self._y]:
             return raster.read(selection, allocate)  # most of what it decodes is wanted
         out, present = allocate(shape, raster.dtype), None
-        spans = (overlaps(part.start, part.stop, side) for part, side in zip(selection, self._block, strict=True))
-        for position, source, target in (zip(*pieces, strict=True) for pieces in itertools.product(*spans)):
-            values, gaps = self._files(position)
-            out[target] = np.load(values, mmap_mode="r")[source]
-            if raster.has_gaps and gaps.exists():
-                present = np.ones(shape, bool) if present is None else present
-                present[target] = np.load(gaps, mmap_mode="r")[source]
+        for block, in_block, in_out in _overlapping(selection, self._block):
+            for cell, in_cell, target in _overlapping(in_block, self._cell):
+                values, stored_present = self._read_cell(block, cell)
+                out[in_out][target] = values[in_cell]
+                if stored_present is not None:
+                    present = np.ones(shape, bool) if present is None else present
+                    present[in_out][target] = stored_present[in_cell]
         return out, present
 
-    def _files(self, position: tuple[int, ...]) -> tuple[Path, Path]:
-        """The file of a block's values, and that of where they are present, which exists only if some are not."""
-        from filelock import FileLock
+    def _read_cell(self, block: _Position, cell: _Position) -> tuple[np.ndarray, np.ndarray | None]:
+        """A cell's values, and where they are present if some of the block's are not."""
 
+        def read(piece: Piece) -> tuple[np.ndarray, np.ndarray | None]:
+            has_gaps = f"present {cell}" in piece
+            return piece[f"values {cell}"], piece[f"present {cell}"] if has_gaps else None
+
+        with suppress(KeyError, DamagedError):
+            return read(self._pieces[block])
         with self._lock:
             if self._folder is None:
                 self._folder = Path(tempfile.mkdtemp(prefix="seamfree-"))
                 weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
-        name = "-".join(map(str, position))
-        values, gaps = self._folder / f"{name}.npy", self._folder / f"{name}.present.npy"
-        if not values.exists():
-            with FileLock(self._folder / f"{name}.lock"):
-                if not values.exists():
-                    sides = zip(position, self._block, self._raster.shape, strict=True)
-                    block = tuple(slice(at * side, min((at + 1) * side, length)) for at, side, length in sides)
-                    pixels, present = self._raster.read(block, np.empty)
-                    for path, array in ((gaps, present), (values, pixels)):
-                        if array is not None:
-                            with atomic_path(path) as partial, partial.open("wb") as file:
-                                np.save(file, array)
-        return values, gaps
+        folder = self._folder / "-".join(map(str, block))
+        path, tag = folder / "pixels", "/".join(folder.parts[-4:])  # a run's scratch has the run's id in its name
+        make_folders(folder.parents[min(2, len(folder.parents) - 1)], folder)
+
+        def stored() -> tuple[np.ndarray, np.ndarray | None] | None:
+            with suppress(DamagedError):
+                if path.name in os.listdir(folder):
+                    return read(self._pieces.setdefault(block, Piece(path, tag)))
+            return None
+
+        self._pieces.pop(block, None)
+        if found := stored():
+            return found
+        with Lock(folder):
+            if found := stored():  # another process has decoded it meanwhile
+                return found
+            write_piece(path, folder, tag, self._decode(block))
+        self._pieces[block] = Piece(path, tag)
+        return read(self._pieces[block])
+
+    def _decode(self, block: _Position) -> dict[str, np.ndarray]:
+        sides = zip(block, self._block, self._raster.shape, strict=True)
+        box = tuple(slice(at * side, min((at + 1) * side, length)) for at, side, length in sides)
+        decoded = dict(zip(("values", "present"), self._raster.read(box, np.empty), strict=True))
+        cells = _overlapping([slice(0, span.stop - span.start) for span in box], self._cell)
+        return {
+            f"{name} {cell}": array[place]
+            for cell, _, place in cells
+            for name, array in decoded.items()
+            if array is not None
+        }
+
+
+def _overlapping(box: Sequence[slice], sides: list[int]) -> Iterator[tuple[_Position, tuple, tuple]]:
+    """For each cell of a grid that a box meets: its position, and their overlap within the cell and within the box."""
+    spans = (overlaps(span.start, span.stop, side) for span, side in zip(box, sides, strict=True))
+    for along_axes in itertools.product(*spans):
+        position, in_cell, in_box = zip(*along_axes, strict=True)
+        yield position, in_cell, in_box

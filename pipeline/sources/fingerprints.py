@@ -1,52 +1,133 @@
-"""Tell whether files have changed, without reading their pixels."""
+"""Fingerprints, which tell whether the files of an input have changed without reading all of them."""
 
 import hashlib
 import os
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pipeline.base.checksums import crc
+from pipeline.base.errors import UserError
 from pipeline.sources.paths import is_remote, locate
 
 _ZARR_METADATA = ("zarr.json", ".zattrs", ".zarray")
 _SHAPEFILE_PARTS = (".shx", ".dbf", ".prj", ".cpg")
+_BLOCK, _BLOCKS = 2**18, 128  # the sample of the content: all of 32 MiB, and as much of more, evenly spaced
+_MOST_FILES = 1024  # small files that are read in full
+_REMOTE_FACTS = ("size", "ETag", "etag", "mtime", "created", "Last-Modified")
+
+_File = tuple[str, os.stat_result]
+
+
+@dataclass(frozen=True)
+class Scan:
+    """Digests of some files at one moment."""
+
+    listing: str  # of their names, sizes and times of modification
+    content: str  # of a sample of their bytes
+    inodes: str  # the same until one of them is replaced by another file, such as a copy
+    changes: str  # of the times of their last change, which no program can set back
+
+    @property
+    def fingerprint(self) -> str:
+        """What a faithful copy has too. A result of format 1 recorded the listing alone."""
+        return f"{self.listing}-{self.content}"
 
 
 def fingerprint(*paths: str, skip: str | None = None) -> str:
-    """Changes with the name, size or time of any file at or under the paths, outside the folder `skip`."""
-    digest = hashlib.sha256()
+    """A text that changes with the name, size, time or sampled content of any file at or under the paths."""
+    return scan(*paths, skip=skip).fingerprint
+
+
+def scan(*paths: str, skip: str | None = None) -> Scan:
+    """Look at the files at or under the paths, outside the folder `skip`."""
+    listing: list[Any] = []
+    content: list[Any] = []
+    files: list[_File] = []
     for path in paths:
-        for state in _remote(path) if is_remote(path) else _local(locate(path), skip):
-            digest.update(repr(state).encode())
-    return digest.hexdigest()
+        try:
+            if is_remote(path):
+                _scan_remote(path, listing, content)
+                continue
+            root = locate(path)
+            states = ((name, os.stat(name)) for name in _names(root, skip and os.path.realpath(skip)))
+            found = [(name, state) for name, state in states if state.st_size]
+        except OSError as error:
+            raise UserError(f"cannot read {error.filename or path}: {error.strerror or error}") from error
+        listing += [(os.path.relpath(name, root), state.st_size, state.st_mtime_ns) for name, state in found]
+        files += found
+    inodes, changes = ([getattr(state, field) for _, state in files] for field in ("st_ino", "st_ctime_ns"))
+    return Scan(_digest(listing), _digest([*content, *_sample(files)])[:16], _digest(inodes), _digest(changes))
 
 
-def _local(path: Path, skip: str | None) -> Iterator[tuple[Any, ...]]:
-    for file in _files(path, skip):
-        state = os.stat(file)
-        if state.st_size:
-            yield os.path.relpath(file, path), state.st_size, state.st_mtime_ns
+def _digest(items: list[Any]) -> str:
+    return hashlib.sha256("".join(map(repr, items)).encode()).hexdigest()
 
 
-def _files(path: Path, skip: str | None) -> Iterator[str]:
+def _names(path: Path, skip: str | None) -> Iterator[str]:
     if path.is_file():
         beside = [path.with_suffix(suffix) for suffix in _SHAPEFILE_PARTS if path.suffix.lower() == ".shp"]
         beside.append(Path(f"{path}-wal"))  # where a GeoPackage's edits lie while QGIS has it open
         yield from (str(file) for file in (path, *beside) if file.exists())
+    skipped = skip and os.path.basename(skip)
     for folder, folders, names in os.walk(path, followlinks=True):
-        folders[:] = sorted(name for name in folders if os.path.join(folder, name) != skip)
+        folders[:] = sorted(n for n in folders if n != skipped or os.path.realpath(os.path.join(folder, n)) != skip)
         yield from filter(os.path.exists, (os.path.join(folder, name) for name in sorted(names)))
 
 
-def _remote(url: str) -> Iterator[tuple[Any, ...]]:
+def _sample(files: list[_File]) -> Iterator[int]:
+    """Checksums of blocks from first to last, as if the files were one."""
+    blocks = [-(-state.st_size // _BLOCK) for _, state in files]
+    total = sum(blocks)
+    is_small = sum(state.st_size for _, state in files) <= _BLOCK * _BLOCKS and len(files) <= _MOST_FILES
+    wanted = sorted(range(total) if is_small else {i * (total - 1) // (_BLOCKS - 1) for i in range(_BLOCKS)})
+    wanted.reverse()
+    before = 0
+    for (name, _), count in zip(files, blocks, strict=True):
+        while wanted and wanted[-1] < before + count:
+            try:
+                with open(name, "rb") as file:
+                    file.seek((wanted.pop() - before) * _BLOCK)
+                    yield crc(file.read(_BLOCK))
+            except OSError as error:
+                raise UserError(f"cannot read {name}: {error.strerror}") from error
+        before += count
+
+
+def _scan_remote(url: str, listing: list[Any], content: list[Any]) -> None:
+    """A store's own record of its files stands for their content."""
+    import aiohttp  # these two are slow to import
     import fsspec
 
     system, root = fsspec.url_to_fs(url)
-    if url.startswith(("http://", "https://")):  # a web server lists no files, so the store's own metadata must do
-        names = (f"{root.rstrip('/')}/{name}" for name in _ZARR_METADATA)
-        files = {name: system.info(name) for name in names if system.exists(name)}
-    else:
+    files = {}
+    if not url.startswith(("http://", "https://")):
         system.invalidate_cache()
         files = system.find(root, detail=True)
-    for name, facts in sorted(files.items()):
-        yield name, *(str(facts.get(key)) for key in ("size", "ETag", "etag", "mtime", "created", "Last-Modified"))
+    else:  # a web server lists no files, so a Zarr store's top-level metadata must do, or else the file itself
+        try:
+            for name in (f"{root.rstrip('/')}/{name}" for name in _ZARR_METADATA if "?" not in root):
+                if (start := _start_of(system, name)) is not None:
+                    files[name] = system.info(name)
+                    content.append(crc(start))
+            if not files:
+                files[root] = system.info(root)
+                content.append(crc(_start_of(system, root) or b""))
+        except aiohttp.ClientError as error:
+            raise UserError(f"cannot read {url}: {error}") from error
+    listing += [(name, *(str(facts.get(key)) for key in _REMOTE_FACTS)) for name, facts in sorted(files.items())]
+
+
+def _start_of(system: Any, url: str) -> bytes | None:
+    """A file's first bytes, or None if the server says that there is none. `exists` would say so of any error too."""
+    import aiohttp
+
+    try:
+        with suppress(FileNotFoundError):
+            return system.cat_file(url, 0, _BLOCK)[:_BLOCK]
+    except aiohttp.ClientResponseError as error:
+        if error.status != 403:  # what a bucket that may not be listed says of an absent file
+            raise
+    return None

@@ -1,23 +1,29 @@
 """Write an OME-Zarr layer and its pyramid. Tasks follow shards, not chunks, so each file has one writer."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from pipeline.algorithms.backend import Packer, Tiles
+from pipeline.algorithms.label_runs import sizes_within
 from pipeline.algorithms.run_lengths import LabelledChunk
 from pipeline.backends import get_backend
-from pipeline.base.geometry import Box, Grid, vec
+from pipeline.base.device import DeviceMemoryError
+from pipeline.base.errors import RunError
+from pipeline.base.geometry import Box, Grid, ceil_div, vec
 from pipeline.results.layers import REGIONS, Layer
+from pipeline.results.manifest import OutputWriter
 from pipeline.results.omezarr import LayerWriter, ReadBox, reader_of
 from pipeline.results.segmentation import Segmentation
+from pipeline.results.tally import Tally
 from pipeline.stages.runner import StageRunner, TaskContext
 
-# Called once for each block of level 0, on a worker. It is pickled, so it is a module's function or a partial of one.
+# Each is called once for each block of level 0, on a worker. It is pickled, so it is a module's function or a partial.
 OpenReader = Callable[[TaskContext, Box], ReadBox]
-OpenRuns = Callable[[TaskContext, Box], list[LabelledChunk]]
+OpenChunks = Callable[[TaskContext, Box], list[LabelledChunk]]
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,8 @@ class NumberedLayer:
 
     stored: Segmentation
     count: int
-    open_labels: OpenReader
+    tally: Tally  # of its pixels
+    open_chunks: OpenChunks
 
 
 def label_dtype(count: int) -> str:
@@ -35,13 +42,47 @@ def label_dtype(count: int) -> str:
 
 
 def paint(
-    runner: StageRunner, layer: Layer, dtype: str, open_reader: OpenReader, open_runs: OpenRuns | None = None
-) -> None:
-    """Write a layer of the result."""
+    runner: StageRunner,
+    layer: Layer,
+    dtype: str,
+    open_reader: OpenReader,
+    expected: Tally | None = None,
+    open_chunks: OpenChunks | None = None,
+) -> Tally:
+    """Write a layer of the result. Returns the tally of its pixels, which must be the one that its table gives."""
     image = runner.context.plan.image
     channels = None if layer.holds_labels else image.channels
     writer = LayerWriter(layer.path(runner.context.folder), image, dtype, runner.ome_zarr, channels)
-    write_layer(runner, writer, open_reader, "write" if layer == REGIONS else layer.name, open_runs)
+    painted = write_layer(runner, writer, open_reader, "write" if layer == REGIONS else layer.name, open_chunks)
+    if expected not in (None, painted):
+        raise RunError(
+            f"the {layer.name} that were written do not agree with their table, so the result is not complete. "
+            "Run the same command again; if that fails too, add --overwrite"
+        )
+    return painted
+
+
+def paint_chunks(
+    runner: StageRunner, layer: Layer, dtype: str, open_chunks: OpenChunks, expected: Tally | None = None
+) -> Tally:
+    """As `paint`, from run-length encoded labels."""
+    return paint(runner, layer, dtype, partial(read_painted, open_chunks=open_chunks), expected, open_chunks)
+
+
+def read_painted(context: TaskContext, block: Box, open_chunks: OpenChunks) -> ReadBox:
+    """A reader of the labels within a block, which paints only the box that it is asked for."""
+    chunks = open_chunks(context, block)
+    runs = [each.runs.lookup(each.labels) for each in chunks]
+    starts, stops = (np.array([getattr(each.box, end) for each in chunks]) for end in ("start", "stop"))
+
+    def read(box: Box) -> np.ndarray:
+        out = np.empty(box.shape, runs[0].values.dtype)
+        for index in np.flatnonzero(((starts < box.stop) & (stops > box.start)).all(axis=1)):
+            chunk = chunks[index].box
+            runs[index].paint((box & chunk).within(chunk), out, (box & chunk).within(box))
+        return out[None]
+
+    return read
 
 
 def write_layer(
@@ -49,16 +90,22 @@ def write_layer(
     layer: LayerWriter,
     open_reader: OpenReader,
     stage: str = "write",
-    open_runs: OpenRuns | None = None,
-) -> None:
-    """`open_runs` gives the same labels as `open_reader`, in the form that a GPU compresses."""
-    open_runs = open_runs if (layer.dtype, layer.version) == ("uint32", "0.5") else None
-    for number, levels in enumerate(layer.passes):
-        shards = layer.levels[levels.start].shards
-        task = partial(_write, layer=layer, number=number, open_reader=open_reader, open_runs=open_runs)
-        pixels = partial(_pixels, shards)
-        runner.complete("pyramid" if number else stage, task, len(shards), pixels, key=_key(layer, number))
-    layer.finish()
+    open_chunks: OpenChunks | None = None,
+) -> Tally:
+    """Write any OME-Zarr image below the runner's folder. Returns the tally of its pixels, if they are labels.
+
+    `open_chunks` gives the same labels as `open_reader`, in the form that a GPU compresses.
+    """
+    open_chunks = open_chunks if (layer.dtype, layer.version) == ("uint32", "0.5") else None
+    shards = layer.levels[0].shards
+    blank, size = _blank_shards(runner, shards)
+    task = partial(_write_first, layer=layer, blank=blank, open_reader=open_reader, open_chunks=open_chunks)
+    written = runner.complete(stage, task, len(shards), partial(_pixels, shards), _key(layer, 0), size)
+    for number, levels in enumerate(layer.passes[1:], 1):
+        shards, task = layer.levels[levels.start].shards, partial(_write_coarser, layer=layer, number=number)
+        runner.complete("pyramid", task, len(shards), partial(_pixels, shards), _key(layer, number))
+    runner.complete(stage, partial(_write_metadata, layer=layer), 1, key=_key(layer, "metadata"), here=True)
+    return Tally.total(facts["tally"] for facts in written.facts)
 
 
 def assembler(block: Box, channels: int, dtype: str, pieces: Iterable[tuple[Box, np.ndarray]]) -> ReadBox:
@@ -69,48 +116,86 @@ def assembler(block: Box, channels: int, dtype: str, pieces: Iterable[tuple[Box,
     return reader_of(out, block)
 
 
+def _blank_shards(runner: StageRunner, shards: Grid) -> tuple[np.ndarray, int]:
+    """Which shards mean shift found to be all masked, and the most memory that the labels of one shard take."""
+    blank, size = np.zeros(len(shards), bool), 0
+    if runner.fragments is not None:
+        chunks = runner.context.plan.chunks
+        counts = runner.fragments.reshape(*chunks.counts, 2)
+        for index in range(len(shards)):
+            box = shards.box(index)
+            spans = (slice(a // c, ceil_div(b, c)) for a, b, c in zip(box.start, box.stop, chunks.cell, strict=True))
+            fragments, runs = counts[tuple(spans)].reshape(-1, 2).T
+            blank[index], size = not fragments.any(), max(size, int(12 * runs.sum() + 64 * fragments.max()))
+    return blank, size
+
+
 def _pixels(shards: Grid, index: int) -> int:
     return shards.box(index).size
 
 
-def _key(layer: LayerWriter, number: int) -> str:
-    return f"{layer.path.name}-{number}"
+def _key(layer: LayerWriter, step: int | str) -> str:
+    return f"{layer.path.name}-{step}"
 
 
-def _write(
+def _write_first(
     context: TaskContext,
     index: int,
     layer: LayerWriter,
-    number: int,
+    blank: np.ndarray,
     open_reader: OpenReader,
-    open_runs: OpenRuns | None,
+    open_chunks: OpenChunks | None,
 ) -> None:
-    """A task leaves in scratch its pixels of the level that the next pass starts with."""
-    levels = layer.passes[number]
-    block = layer.levels[levels.start].shards.box(index)
-    if number:
-        below = layer.write_shards(levels, index, _read_left(context, layer, number, block))
-    elif open_runs and isinstance(backend := get_backend(context.device), Packer):
-        pieces, tiles = (
-            open_runs(context, block),
-            [Tiles(level.step, level.tiles) for level in layer.levels[: levels.stop]],
-        )
-        next_step = layer.levels[levels.stop].step if len(layer.passes) > 1 else None
-        with backend.stream():
-            frames, coarse = backend.pack(pieces, block, tiles, next_step)
-        for level in levels:
-            layer.store(level, layer.levels[level].shards.position(index), frames[level])
-        below = None if coarse is None else coarse[None]
-    else:
-        below = layer.write_shards(levels, index, open_reader(context, block))
-    context.scratch.write(_key(layer, number), index, {} if below is None else {"next": below})
+    """A task: a shard of each of the finest levels. Its piece has its pixels of the level after those."""
+    block, outputs = layer.levels[0].shards.box(index), OutputWriter(context.folder)
+    written: tuple[np.ndarray | None, Tally] | None = (None, Tally(0, 0)) if blank[index] else None
+    if written is None and open_chunks and isinstance(get_backend(context.device), Packer):
+        with suppress(DeviceMemoryError):  # then the host does it
+            written = _pack(context, index, layer, open_chunks(context, block), outputs)
+    if written is None:
+        read, tallies = open_reader(context, block), []
+
+        def read_and_tally(box: Box) -> np.ndarray:
+            pixels = read(box)
+            tallies.append(Tally.of_pixels(pixels))
+            return pixels
+
+        below = layer.write_shards(outputs, layer.passes[0], index, read if layer.channels else read_and_tally)
+        written = below, Tally.total(tallies)
+    arrays = {} if written[0] is None else {"next": written[0]}
+    context.scratch.write(_key(layer, 0), index, arrays, files=outputs.written, tally=written[1])
 
 
-def _read_left(context: TaskContext, layer: LayerWriter, number: int, block: Box) -> ReadBox:
-    """A reader of what the pass before this one left for a block."""
-    start = layer.passes[number].start
-    finer, level = layer.levels[start - 1 : start + 1]
-    sides = zip(finer.shard, finer.step, level.step, strict=True)
+def _pack(
+    context: TaskContext, index: int, layer: LayerWriter, chunks: list[LabelledChunk], outputs: OutputWriter
+) -> tuple[np.ndarray | None, Tally]:
+    """Have the GPU paint and compress a shard's labels. Returns the next level's pixels, and the tally."""
+    backend, levels, block = get_backend(context.device), layer.passes[0], layer.levels[0].shards.box(index)
+    assert isinstance(backend, Packer)
+    tiles = [Tiles(level.step, level.tiles) for level in layer.levels[: levels.stop]]
+    next_step = layer.levels[levels.stop].step if len(layer.passes) > 1 else None
+    with backend.stream():
+        frames, coarse = backend.pack(chunks, block, tiles, next_step)
+    for level in levels:
+        layer.store(outputs, level, layer.levels[level].shards.position(index), frames[level])
+    sizes = (sizes_within(each.runs, (each.box & block).within(each.box), len(each.labels)) for each in chunks)
+    tally = Tally.total(Tally.of(each.labels, size) for each, size in zip(chunks, sizes, strict=True))
+    return None if coarse is None else coarse[None], tally
+
+
+def _write_coarser(context: TaskContext, index: int, layer: LayerWriter, number: int) -> None:
+    """A task: a shard of each level of a later pass, from the pixels that the pass before it left."""
+    levels, outputs = layer.passes[number], OutputWriter(context.folder)
+    finer, level = layer.levels[levels.start - 1 : levels.start + 1]
+    block, sides = level.shards.box(index), zip(finer.shard, finer.step, level.step, strict=True)
     left = Grid(level.shape, vec(max(side * step // coarser, 1) for side, step, coarser in sides))
-    pieces = ((left.box(i), context.scratch.open(_key(layer, number - 1), i)["next"]) for i in left.overlapping(block))
-    return assembler(block, layer.channels or 1, layer.dtype, pieces)
+    stored = ((left.box(i), context.scratch.open(_key(layer, number - 1), i)) for i in left.overlapping(block))
+    pieces = ((box, piece["next"]) for box, piece in stored if "next" in piece)
+    below = layer.write_shards(outputs, levels, index, assembler(block, layer.channels or 1, layer.dtype, pieces))
+    context.scratch.write(_key(layer, number), index, {} if below is None else {"next": below}, files=outputs.written)
+
+
+def _write_metadata(context: TaskContext, _: int, layer: LayerWriter) -> None:
+    outputs = OutputWriter(context.folder)
+    layer.finish(outputs)
+    context.scratch.write(_key(layer, "metadata"), 0, {}, files=outputs.written)

@@ -1,28 +1,41 @@
 """Which stages a config asks for, and their order. Each is imported only if it runs, to save start-up time."""
 
-from typing import TYPE_CHECKING
-
 from pipeline.config import Config
-from pipeline.results.record import ChunksRecord, Findings, KMeansRecord, SvmRecord
+from pipeline.results.record import ChunksRecord, Findings
 from pipeline.stages.layers import NumberedLayer
 from pipeline.stages.regions import make_regions
 from pipeline.stages.runner import StageRunner
 
-if TYPE_CHECKING:
-    from pipeline.learning.model import Model
-
 
 def run_stages(runner: StageRunner, config: Config) -> Findings:
     """Run the stages that the config has sections for, and return what they found."""
-    plan, model = runner.context.plan, None
+    plan, kmeans_over, svm_over = runner.context.plan, config.kmeans and config.kmeans.over, None
     if config.svm:
-        from pipeline.stages.svm import begin_model
+        from pipeline.stages.svm import Training, classify_pixels
 
-        finish_model = begin_model(runner, config)
-    regions = _regions(runner, config)
-    if config.svm:
-        model = finish_model(regions.stored if regions else None)
-    kmeans, svm = _learn(runner, config, regions, model) if config.learns else (None, None)
+        training = Training(runner, config)
+        svm_over = training.over
+    is_assigned = "regions" in (kmeans_over, svm_over) or bool(config.regions_from)
+    regions = _regions(runner, config, table_is_final=not is_assigned)
+    model = training.finish(regions.stored if regions else None) if config.svm else None
+
+    kmeans = svm = None
+    if regions and is_assigned:
+        from pipeline.stages.assign import assign
+
+        kmeans, svm = assign(
+            runner,
+            regions,
+            config.kmeans if kmeans_over == "regions" else None,
+            model if svm_over == "regions" else None,
+        )
+    if config.kmeans and kmeans_over == "pixels":
+        from pipeline.stages.kmeans import cluster_pixels
+
+        kmeans = cluster_pixels(runner, config.kmeans)
+    if model and svm_over == "pixels":
+        svm = classify_pixels(runner, model)
+
     chunk = list(plan.chunk[-plan.image.ndim :])
     return Findings(
         regions=regions.count if regions else None,
@@ -33,34 +46,9 @@ def run_stages(runner: StageRunner, config: Config) -> Findings:
     )
 
 
-def _regions(runner: StageRunner, config: Config) -> NumberedLayer | None:
+def _regions(runner: StageRunner, config: Config, table_is_final: bool) -> NumberedLayer | None:
     if config.regions_from:
         from pipeline.stages.reuse import reuse_regions
 
         return reuse_regions(runner, config)
-    return make_regions(runner, config.output.filtered) if runner.context.plan.region_spec else None
-
-
-def _learn(
-    runner: StageRunner, config: Config, regions: NumberedLayer | None, model: "Model | None"
-) -> tuple[KMeansRecord | None, SvmRecord | None]:
-    """k-means and the SVM: those over regions together, then those over pixels."""
-    kmeans = svm = None
-    if regions:
-        from pipeline.stages.assign import assign
-
-        kmeans, svm = assign(
-            runner,
-            regions,
-            config.kmeans if config.kmeans and config.kmeans.over == "regions" else None,
-            model if model and model.spec.over == "regions" else None,
-        )
-    if config.kmeans and config.kmeans.over == "pixels":
-        from pipeline.stages.kmeans import cluster_pixels
-
-        kmeans = cluster_pixels(runner, config.kmeans)
-    if model and model.spec.over == "pixels":
-        from pipeline.stages.svm import classify_pixels
-
-        svm = classify_pixels(runner, model)
-    return kmeans, svm
+    return make_regions(runner, config.output.filtered, table_is_final) if runner.context.plan.region_spec else None

@@ -1,66 +1,96 @@
 """The SVM: the run's model.npz, and over pixels the classes of each chunk."""
 
 import math
-import shutil
-from collections.abc import Callable
+import tempfile
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 from pipeline.algorithms.features import Pixels
 from pipeline.backends import get_backend
-from pipeline.base.files import atomic_path
+from pipeline.base.errors import UserError
 from pipeline.base.geometry import Box, Grid, Vec, ceil_div, vec
 from pipeline.base.limits import MIN_CHUNK
 from pipeline.config import Config
 from pipeline.learning.model import FeatureSpec, Model
 from pipeline.results.layers import CLASSES
+from pipeline.results.manifest import OutputWriter, StoredFile
 from pipeline.results.omezarr import ReadBox
 from pipeline.results.record import SvmRecord
 from pipeline.results.result import MODEL
 from pipeline.results.segmentation import Segmentation
+from pipeline.results.tally import Tally
+from pipeline.stages.fitting import in_pieces
 from pipeline.stages.layers import assembler, paint
 from pipeline.stages.runner import StageRunner, TaskContext
 
 _BLOCK_BYTES = {False: 2**25, True: 2**29}  # of the features that are made at once, by whether the device is a GPU
 
 
-def begin_model(runner: StageRunner, config: Config) -> Callable[[Segmentation | None], Model]:
-    """Read the annotations, so that a fault in them shows before mean shift runs.
+@dataclass(frozen=True)
+class StoredModel:
+    """The run's model.npz, as it travels to tasks."""
 
-    The function that is returned takes the run's regions, if it has any, and leaves model.npz in the result.
-    """
-    context, svm, path = runner.context, config.svm, runner.context.folder / MODEL
-    assert svm is not None
-    if svm.model and not path.exists():
-        with atomic_path(path) as copy:
-            shutil.copyfile(config.inputs["svm.model"], copy)
-    if path.exists():
-        return lambda _: Model.load(path)
-    from pipeline.learning import fit, sample
-    from pipeline.learning.annotations import Annotations
+    file: StoredFile
 
-    source = context.source
-    with runner.timed("train"):
-        drawn = sample.draw_sample([Annotations(config, source)], svm, runner.executor)
-
-    def finish(regions: Segmentation | None) -> Model:
-        with runner.timed("train"):
-            spec = FeatureSpec.of(svm, source.open(), context.plan.scaling, context.plan.meanshift)
-            features = sample.sample_features(drawn.rows["pixel"], source, spec, regions, runner.executor)
-            fit.train(drawn, features, spec, svm).save(path)
-        return Model.load(path)
-
-    return finish
+    def load(self) -> Model:
+        """The model, from a file that is checked first."""
+        try:
+            return Model.load(self.file.checked())
+        except UserError:
+            self.file.checked(again=True)
+            raise
 
 
-def classify_pixels(runner: StageRunner, model: Model) -> SvmRecord:
+class Training:
+    """How a run comes by its model. The annotations are read at once, so that an error shows before mean shift runs."""
+
+    def __init__(self, runner: StageRunner, config: Config) -> None:
+        assert config.svm is not None
+        self._runner, self._svm, self._given = runner, config.svm, config.inputs.get("svm.model")
+        self.over = Model.load(self._given).spec.over if self._given else config.svm.over
+        if not self._given:
+            from pipeline.learning import sample  # these load shapely and SciPy
+            from pipeline.learning.annotations import Annotations
+
+            with runner.timed("train"):
+                annotations = Annotations(config, runner.context.source)
+                self._sample = sample.draw_sample([annotations], config.svm, runner.executor)
+
+    def finish(self, regions: Segmentation | None) -> StoredModel:
+        """Leave model.npz in the result. `regions` are the run's, if it has any."""
+        task = partial(self._write, regions=regions)
+        [facts] = self._runner.complete("train", task, 1, key="model", here=True).facts
+        return StoredModel(StoredFile(self._runner.context.folder / MODEL, facts["files"][MODEL]))
+
+    def _write(self, context: TaskContext, _: int, regions: Segmentation | None) -> None:
+        outputs = OutputWriter(context.folder)
+        with tempfile.TemporaryDirectory(prefix="seamfree-") as folder:
+            path = Path(self._given or Path(folder, MODEL))
+            if not self._given:
+                self._fit(context, regions).save(path)
+            outputs.write(context.folder / MODEL, path.read_bytes())
+        context.scratch.write("model", 0, {}, files=outputs.written)
+
+    def _fit(self, context: TaskContext, regions: Segmentation | None) -> Model:
+        from pipeline.learning import fit, sample  # `fit` loads scikit-learn
+
+        spec = FeatureSpec.of(self._svm, context.source.open(), context.plan.scaling, context.plan.meanshift)
+        pixels = self._sample.rows["pixel"]
+        features = sample.sample_features(pixels, context.source, spec, regions, self._runner.executor)
+        return fit.train(self._sample, features, spec, self._svm)
+
+
+def classify_pixels(runner: StageRunner, stored: StoredModel) -> SvmRecord:
     """Classify each chunk, and write the classes layer."""
-    context, chunks, dtype = runner.context, runner.context.plan.chunks, model.values.dtype.name
-    runner.note_reused(runner.complete("classify", _classify, len(chunks), lambda index: chunks.box(index).size))
-    paint(runner, CLASSES, dtype, partial(_read_classes, dtype=dtype))
-    areas = np.sum([context.scratch.open("classify", index)["areas"] for index in range(len(chunks))], axis=0)
-    return model.with_areas(context.plan.image, areas)
+    plan, model, task = runner.context.plan, stored.load(), partial(_classify, stored=stored)
+    classified = runner.complete("classify", task, len(plan.chunks), lambda index: plan.chunks.box(index).size)
+    runner.note_reused(classified.reused)
+    areas, dtype = np.sum([facts["areas"] for facts in classified.facts], axis=0), model.values.dtype.name
+    paint(runner, CLASSES, dtype, partial(_read_classes, dtype=dtype), Tally.of(model.values, areas))
+    return model.with_areas(plan.image, areas)
 
 
 def _read_classes(context: TaskContext, block: Box, dtype: str) -> ReadBox:
@@ -70,37 +100,39 @@ def _read_classes(context: TaskContext, block: Box, dtype: str) -> ReadBox:
     return assembler(block, 1, dtype, pieces)
 
 
-def _classify(context: TaskContext, index: int) -> None:
-    model, backend, core = (
-        Model.load(context.folder / MODEL),
-        get_backend(context.device),
-        context.plan.chunks.box(index),
-    )
+def _classify(context: TaskContext, index: int, stored: StoredModel) -> None:
+    """A task: the classes of one chunk, a block at a time."""
+    model, backend, core = stored.load(), get_backend(context.device), context.plan.chunks.box(index)
     spec, whole = model.spec, Box.of(context.plan.image.shape)
-    assert spec.statistics and spec.pixels
-    held = core.grow(spec.statistics.halo) & whole
+    statistics, feature_map = spec.statistics, spec.pixels
+    assert statistics and feature_map
+    held = core.grow(statistics.halo) & whole
     pixels = context.source.open().read(held)
-    classes, areas = np.zeros(core.shape, model.values.dtype), np.zeros(len(model.values), np.int64)
-    blocks = Grid(core.shape, _block(core.shape, spec, backend.device.memory is not None))
-    for number in range(len(blocks)):
-        block = blocks.box(number).shift(core.start)
+
+    def classify(block: Box) -> np.ndarray:
         valid = True if pixels.valid is None else pixels.valid[block.within(held).slices]
         if not np.any(valid):
-            continue
-        window = block.grow(spec.statistics.halo) & whole
-        part = window.within(held).slices
-        values = np.ascontiguousarray(pixels.values[part])
-        near = Pixels(values, None if pixels.valid is None else np.ascontiguousarray(pixels.valid[part]))
+            return np.zeros(block.shape, model.values.dtype)
+        window = block.grow(statistics.halo) & whole
+        inner = window.within(held).slices
+        values = np.ascontiguousarray(pixels.values[inner])
+        near = Pixels(values, None if pixels.valid is None else np.ascontiguousarray(pixels.valid[inner]))
         with backend.stream():
-            points = backend.pixel_features(backend.features(near, spec.pixels), block.within(window), spec.statistics)
+            points = backend.pixel_features(backend.features(near, feature_map), block.within(window), statistics)
             winners = backend.predict(points, model.weights, np.dtype(spec.precision)).reshape(block.shape)
-        found = classes[block.within(core).slices] = model.values.take(winners) * valid
-        areas += [np.count_nonzero(found == value) for value in model.values]
-    context.scratch.write("classify", index, {"classes": classes, "areas": areas}, ["classes"])
+        return model.values.take(winners) * valid
+
+    classes, areas = np.empty(core.shape, model.values.dtype), np.zeros(len(model.values), np.int64)
+    blocks = Grid(core.shape, _block(core.shape, spec, backend.device.memory is not None))
+    for number in range(len(blocks)):
+        for block, found in in_pieces(classify, blocks.box(number).shift(core.start)):
+            classes[block.within(core).slices] = found
+            areas += [np.count_nonzero(found == value) for value in model.values]
+    context.scratch.write("classify", index, {"classes": classes}, ["classes"], areas=areas.tolist())
 
 
 def _block(shape: Vec, spec: FeatureSpec, on_gpu: bool) -> Vec:
-    """A part of a chunk whose features fit: as they are and standardized, with the integers that they come from."""
+    """The shape of a block: a box within a chunk that is small enough for all its features to be held at once."""
     pixel_bytes = 12 * spec.features + 8 * spec.channels + 48
     while math.prod(shape) * pixel_bytes > _BLOCK_BYTES[on_gpu] and max(shape) > MIN_CHUNK:
         longest = shape.index(max(shape))

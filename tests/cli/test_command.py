@@ -17,6 +17,7 @@ import pipeline
 from pipeline.cli import main
 from pipeline.config import load_config
 from pipeline.results.folder import ResultFolder
+from pipeline.results.inputs import Inputs
 from tests.support.images import patches
 from tests.support.runs import ROOT, command, config_for, environment, save
 
@@ -39,7 +40,7 @@ def test_the_sample_slide_runs_as_the_readme_says(tmp_path):
     folder = tmp_path / "out" / "slide"
     assert sorted(os.listdir(folder)) == ["regions.ome.zarr", "regions.parquet", "report.html", "run.json"]
     summary = json.loads((folder / "run.json").read_text())
-    assert (summary["format"], summary["version"], summary["chunks"]["reused"]) == (1, pipeline.__version__, 0)
+    assert (summary["format"], summary["version"], summary["chunks"]["reused"]) == (2, pipeline.__version__, 0)
     assert summary["seconds"]["total"] > summary["seconds"]["segment"] > 0
 
 
@@ -162,7 +163,8 @@ def test_a_folder_of_other_files_is_refused_even_with_overwrite(tmp_path, config
 
 
 def test_a_folder_in_use_is_refused(config):
-    with ResultFolder(load_config(config), {}).claim(False), pytest.raises(pipeline.UserError, match="in use"):
+    loaded = load_config(config)
+    with ResultFolder(loaded, Inputs.named_by(loaded)).claim(False), pytest.raises(pipeline.UserError, match="in use"):
         pipeline.run(config)
 
 

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -30,7 +31,7 @@ def write_config(folder, image, **sections):
 
 def stage_of(path):
     parts = path.parts[path.parts.index("whole") + 1 :]
-    return parts[2] if parts[:2] == (".seamfree", "scratch") else parts[0]
+    return re.sub("-[0-9a-f]{16}$", "", parts[min(2, len(parts) - 1)])
 
 
 def test_a_run_killed_in_any_stage_resumes_to_the_same_files(tmp_path, monkeypatch):
@@ -48,7 +49,15 @@ def test_a_run_killed_in_any_stage_resumes_to_the_same_files(tmp_path, monkeypat
     points = {int(rng.choice(np.flatnonzero(np.array(stages) == stage))) for stage in dict.fromkeys(stages)}
     while len(points) < 24:
         points.add(int(rng.integers(len(stages))))
-    assert {"segment", "stitch", "merge", "number", "regions.parquet", "regions.ome.zarr", "run.json"} <= set(stages)
+    assert {
+        "segment",
+        "segment.stitch",
+        "segment.roots",
+        "segment.number",
+        "regions.parquet",
+        "regions.ome.zarr",
+        "run.json",
+    } <= set(stages)
 
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([interrupted.__name__])
@@ -80,7 +89,7 @@ class Slow:
         self.arguments = [*arguments, "--output", str(self.folder), "--set", "compute.chunk=16"]
         line = [sys.executable, "-m", "pipeline", *self.arguments, "--set", "compute.workers=2"]
         self.process = subprocess.Popen(line, env=environment(), stderr=subprocess.PIPE, text=True)
-        while len(list(self.folder.glob(".seamfree/scratch/segment/0/[0-9]*"))) < 20:
+        while len(list(self.folder.glob(".seamfree/scratch-*/segment-*/0/[0-9]*"))) < 20:
             assert self.process.poll() is None, self.process.stderr.read()
             time.sleep(0.02)
         [self.node] = psutil.Process(self.process.pid).children()

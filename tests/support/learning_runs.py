@@ -21,10 +21,10 @@ def interrupted(key, index):
     """The run in the block fails just as a task is about to leave its file in scratch."""
     write = Scratch.write
 
-    def failing(self, *arguments):
+    def failing(self, *arguments, **facts):
         if arguments[:2] == (key, index):
             raise OSError("interrupted")
-        write(self, *arguments)
+        write(self, *arguments, **facts)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="interrupted"):
         patch.setattr(Scratch, "write", failing)

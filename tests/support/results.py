@@ -1,6 +1,8 @@
 """Result folders that hold given labels, for the tests of what reads them."""
 
 import dataclasses
+import tempfile
+from pathlib import Path
 
 import numpy as np
 
@@ -9,8 +11,9 @@ from pipeline.base.geometry import Box, vec
 from pipeline.cluster.executor import ThreadExecutor
 from pipeline.config import load_config
 from pipeline.results.layers import LAYERS
+from pipeline.results.manifest import OutputWriter
 from pipeline.results.omezarr import LayerWriter, reader_of
-from pipeline.results.table import write_part
+from pipeline.results.table import part_name, write_part
 from pipeline.sources import open_image
 from pipeline.stages.layers import write_layer
 from pipeline.stages.runner import StageRunner
@@ -19,7 +22,9 @@ from tests.support.runs import config_for, save
 
 def write_pixels(layer, pixels):
     """Write (channel, z, y, x) through the tasks that a run uses."""
-    runner = StageRunner(ThreadExecutor(2), None, layer.path.parent.parent / f"scratch-{layer.path.parent.name}")
+    scratch = Path(tempfile.mkdtemp(dir=layer.path.parent.parent))
+    layer.path.parent.mkdir(exist_ok=True)
+    runner = StageRunner(ThreadExecutor(2), None, layer.path.parent, scratch=scratch)
     write_layer(runner, layer, lambda *_: reader_of(pixels, Box.of(layer.image.shape)))
 
 
@@ -60,7 +65,8 @@ def result_of(folder, pixels=None, names=None, version="0.5", parts=3, facts=Non
         summary["regions"] = len(columns["label"])
         for index, rows in enumerate(np.array_split(np.arange(summary["regions"]), parts)):
             if len(rows) or index == 0:
-                write_part(out / "regions.parquet", index, {name: column[rows] for name, column in columns.items()})
+                part = {name: column[rows] for name, column in columns.items()}
+                write_part(OutputWriter(out), out / "regions.parquet" / part_name(index), part)
     if "clusters" in layers:
         summary["kmeans"] = {"areas": np.bincount(layers["clusters"].ravel())[1:].tolist(), "iterations": 3}
         summary["kmeans"] |= {"centers": [], "inertia": 0, "converged": True}
@@ -69,6 +75,11 @@ def result_of(folder, pixels=None, names=None, version="0.5", parts=3, facts=Non
         summary["svm"] = {"classes": list(areas), "class_values": list(names), "areas": areas, "accuracy": 0.9}
         summary["svm"] |= {"over": "pixels", "gamma": 1, "support_vectors": 2, "held_out": "shapes", "confusion": None}
         summary["svm"]["f1"] = dict.fromkeys(areas, 0.875) | {names[min(names)]: None}
+    summary["config"] |= {
+        key: {"over": "pixels", "annotations": "none.geojson"} if key == "svm" else {"clusters": 8}
+        for key in ("kmeans", "svm")
+        if key in summary
+    }
     write_json(out / "run.json", summary)
     return out
 

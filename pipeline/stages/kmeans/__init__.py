@@ -12,7 +12,6 @@ of sets.
 
 import math
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
@@ -21,9 +20,12 @@ from pipeline.backends import get_backend
 from pipeline.base.geometry import Box, ceil_div
 from pipeline.config.learning import KMeansConfig
 from pipeline.results.layers import CLUSTERS
+from pipeline.results.manifest import StoredFile
 from pipeline.results.omezarr import ReadBox
 from pipeline.results.record import KMeansRecord
-from pipeline.stages.kmeans.histogram import add_colours, count_colours, make_look_up
+from pipeline.results.tally import Tally
+from pipeline.stages.fitting import in_pieces
+from pipeline.stages.kmeans.histogram import add_colours, count_colours, make_look_up, read_look_up
 from pipeline.stages.kmeans.lloyd import fit_centres
 from pipeline.stages.kmeans.points import (
     cluster_dtype,
@@ -44,35 +46,40 @@ _MOST_GROUPS = 512
 
 def cluster_pixels(runner: StageRunner, config: KMeansConfig) -> KMeansRecord:
     """Fit the centres to the pixels, and write the clusters layer."""
-    chunks, scratch = runner.context.plan.chunks, runner.context.scratch
+    chunks = runner.context.plan.chunks
     groups = _groups(len(chunks), ceil_div(_LEAST_GROUP, math.prod(chunks.cell)))
     if _by_colour(runner.context):
-        runner.note_reused(len(chunks) - sum(len(groups[i]) for i in scratch.unfinished("colours", len(groups))))
+        runner.note_reused(sum(len(groups[index]) for index in runner.finished("colours")))
         pixels = partial(_pixels_of, runner.context, groups)
         runner.complete("colours", partial(count_colours, groups=groups), len(groups), pixels)
         runner.complete("points", partial(add_colours, groups=len(groups)), 1)
-        found = fit_centres(runner, config, read_stored, 1, None)
+        found = fit_centres(runner, config, read_stored, [range(1)], resident=True)
         runner.complete("look-up", make_look_up, 1)
     else:
-        runner.note_reused(0 if scratch.unfinished("centres", 1) else len(chunks))
+        runner.note_reused(len(chunks) if 0 in runner.finished("centres") else 0)
         resident = len(chunks) == 1 or _few_enough(runner, math.prod(chunks.shape))
-        found = fit_centres(runner, config, read_chunk, len(chunks), None if resident else groups)
-    paint(runner, CLUSTERS, cluster_dtype(config.clusters).name, _read_clusters)
+        found = fit_centres(runner, config, read_chunk, groups, resident)
+    paint(runner, CLUSTERS, cluster_dtype(config.clusters).name, _read_clusters, tally_of(found))
     return found
 
 
-def cluster_regions(runner: StageRunner, config: KMeansConfig, parts: list[Path], regions: int) -> KMeansRecord:
+def cluster_regions(runner: StageRunner, config: KMeansConfig, parts: list[StoredFile], regions: int) -> KMeansRecord:
     """Fit the centres to the modes in a table."""
     runner.complete("points", partial(store_modes, parts=parts), len(parts))
     resident = len(parts) == 1 or _few_enough(runner, regions)
-    return fit_centres(runner, config, read_stored, len(parts), None if resident else _groups(len(parts), 1))
+    return fit_centres(runner, config, read_stored, _groups(len(parts), 1), resident)
+
+
+def tally_of(found: KMeansRecord) -> Tally:
+    """The tally that the clusters layer should have."""
+    return Tally.of(range(1, len(found.areas) + 1), found.areas)
 
 
 def _read_clusters(context: TaskContext, block: Box) -> ReadBox:
     """A reader of the pixels' clusters within a block."""
     image, chunks, backend = context.source.open(), context.plan.chunks, get_backend(context.device)
     centres = context.scratch.open("centres")["centres"]
-    table = context.scratch.open("look-up").map("clusters") if _by_colour(context) else None
+    table = read_look_up(context) if _by_colour(context) else None
 
     def label(box: Box) -> np.ndarray:
         if table is not None:
@@ -83,7 +90,8 @@ def _read_clusters(context: TaskContext, block: Box) -> ReadBox:
         return labels if pixels.valid is None else labels * pixels.valid
 
     boxes = (chunks.box(index) & block for index in chunks.overlapping(block))
-    return assembler(block, 1, cluster_dtype(len(centres)).name, ((box, label(box)[None]) for box in boxes))
+    labelled = (each for box in boxes for each in in_pieces(label, box))
+    return assembler(block, 1, cluster_dtype(len(centres)).name, ((box, labels[None]) for box, labels in labelled))
 
 
 def _by_colour(context: TaskContext) -> bool:

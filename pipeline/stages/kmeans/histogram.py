@@ -31,7 +31,14 @@ def add_colours(context: TaskContext, _: int, groups: int) -> None:
 
 def make_look_up(context: TaskContext, _: int) -> None:
     """A task: the cluster of every colour, as a look-up table."""
-    clusters = clusters_of(context, 0)
+    arrays = {"codes": context.scratch.open("points")["numbers"].astype(np.uint32), "clusters": clusters_of(context, 0)}
+    context.scratch.write("look-up", 0, arrays)
+
+
+def read_look_up(context: TaskContext) -> np.ndarray:
+    """The cluster of each colour, by its code."""
+    stored = context.scratch.open("look-up")
+    clusters = stored["clusters"]
     table = np.zeros(colours.CODES, clusters.dtype)
-    table[context.scratch.open("points")["numbers"]] = clusters
-    context.scratch.write("look-up", 0, {"clusters": table})
+    table[stored["codes"]] = clusters
+    return table

@@ -4,6 +4,7 @@ import functools
 import itertools
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,44 +12,46 @@ import numpy as np
 
 from pipeline.algorithms import kmeans
 from pipeline.algorithms.fixed_point import STEPS
-from pipeline.algorithms.kmeans import Fold
+from pipeline.algorithms.kmeans import Fold, PointSet
 from pipeline.backends import get_backend
+from pipeline.base.device import DeviceMemoryError
+from pipeline.base.errors import DamagedError
 from pipeline.base.progress import Progress
 from pipeline.config.learning import KMeansConfig
 from pipeline.results.record import KMeansRecord, real_sizes
-from pipeline.stages.kmeans.points import (
-    ReadPointSet,
-    fixed_point,
-)
+from pipeline.stages.fitting import in_pieces
+from pipeline.stages.kmeans.points import ReadPointSet, fixed_point, read_box, read_chunk
 from pipeline.stages.runner import StageRunner, TaskContext
 
 log = logging.getLogger(__name__)
 
 
 def fit_centres(
-    runner: StageRunner, config: KMeansConfig, read: ReadPointSet, sets: int, groups: list[range] | None
+    runner: StageRunner, config: KMeansConfig, read: ReadPointSet, groups: list[range], resident: bool
 ) -> KMeansRecord:
-    """Fit the centres to so many point sets. With no `groups`, one worker keeps them all on its device."""
+    """Fit the centres to the point sets in `groups`. If they are `resident`, one worker keeps them on its device."""
     context = runner.context
-    if groups is None:
-        runner.complete("lloyd", partial(_fit_resident, config=config, read=read, sets=sets), 1, key="centres")
-    elif context.scratch.unfinished("centres", 1):
 
-        def fold(step: Callable[..., Any], combine: Callable[..., Any]) -> Any:
-            task = partial(_fold_group, read=read, step=step, combine=combine)
-            return functools.reduce(
-                combine, (result for _, result in runner.executor.map("lloyd", task, context, groups))
+    def fold(step: Callable[..., Any], combine: Callable[..., Any]) -> Any:
+        task = partial(_fold_group, read=read, step=step, combine=combine)
+        return functools.reduce(combine, (result for _, result in runner.executor.map("lloyd", task, context, groups)))
+
+    fitted = None
+    if resident:
+        with suppress(DeviceMemoryError):
+            fitted = runner.complete(
+                "lloyd", partial(_fit_resident, config=config, read=read, sets=groups[-1].stop), 1, key="centres"
             )
-
-        with runner.timed("lloyd"):
-            _fit(context, config, fold)
+    fitted = fitted or runner.complete("lloyd", lambda *_: _fit(context, config, fold), 1, key="centres", here=True)
 
     stored, fixed = context.scratch.open("centres"), fixed_point(context)
-    table, moves = stored["table"], stored["moves"].item()
+    table, moves, last_move = stored["table"], fitted.facts[0]["moves"], fitted.facts[0]["last_move"]
     if used := np.count_nonzero(table[:, 0]):
         if used < len(table):
             log.warning("only %d of the %d clusters have pixels: lower kmeans.clusters", used, len(table))
-        if 0 < config.max_iter == moves and not _settled(context, moves):
+        if 0 < config.max_iter == moves and (
+            moves < 2 or last_move >= STEPS / 10
+        ):  # they can creep for hundreds of passes
             log.warning("k-means was still moving after %d iterations: raise kmeans.max_iter", moves)
     else:
         log.warning("every pixel is masked, so there are no clusters")
@@ -63,25 +66,21 @@ def fit_centres(
     )
 
 
-def _settled(context: TaskContext, moves: int) -> bool:
-    """Whether the last pass moved the centres too little to warn of. They can creep for hundreds of passes."""
-    if moves < 2:
-        return False
-    before, after = (context.scratch.open("lloyd", done)["centres"] for done in (moves - 1, moves))
-    return np.abs(after - before).max() < STEPS / 10
-
-
 def _fold_group(
     context: TaskContext, group: range, read: ReadPointSet, step: Callable[..., Any], combine: Callable[..., Any]
 ) -> Any:
+    """A task: one step of a pass over some point sets. A chunk that does not fit the device is taken in pieces."""
     backend = get_backend(context.device)
 
-    def result(index: int) -> Any:
-        load = read(context, backend, index)
+    def result(load: Callable[[], PointSet]) -> Any:
         with backend.stream():
             return step(backend, load())
 
-    return functools.reduce(combine, map(result, group))
+    if read is not read_chunk:
+        return functools.reduce(combine, (result(read(context, backend, index)) for index in group))
+    boxes = map(context.plan.chunks.box, group)
+    pieces = (piece for box in boxes for piece in in_pieces(lambda box: result(read_box(context, backend, box)), box))
+    return functools.reduce(combine, (outcome for _, outcome in pieces))
 
 
 def _fit_resident(context: TaskContext, _: int, config: KMeansConfig, read: ReadPointSet, sets: int) -> None:
@@ -97,20 +96,29 @@ def _fit_resident(context: TaskContext, _: int, config: KMeansConfig, read: Read
 
 
 def _fit(context: TaskContext, config: KMeansConfig, fold: Fold) -> None:
-    moves = next(done for done in itertools.count() if not context.scratch.path("lloyd", done + 1).exists())
-    if moves:
-        centres = context.scratch.open("lloyd", moves)["centres"]
-    elif config.centres:
-        centres = fixed_point(context).to_steps(np.array(config.centres)).astype(np.int64)
-    else:
-        centres = kmeans.first_centres(fold, config.clusters, config.seed)
+    """Leave the final centres as piece 0 of the key `centres`, and on the way those after pass n as piece n."""
+    centres, moves, last_move = _last_pass(context) or (_first_centres(context, config, fold), 0, 0)
     with Progress("k-means", config.max_iter - moves, "pass") as progress:
         for moved in itertools.islice(kmeans.lloyd(fold, centres), config.max_iter - moves):
-            centres, moves = moved, moves + 1
-            context.scratch.write("lloyd", moves, {"centres": centres})
+            centres, moves, last_move = moved, moves + 1, int(np.abs(moved - centres).max())
+            context.scratch.write("centres", moves, {"centres": centres}, last_move=last_move)
             progress.advance(1)
     if not config.centres:
         centres = kmeans.dark_to_light(centres, kmeans.tally(fold, centres), context.plan.scaling.space == "luv")
-    context.scratch.write(
-        "centres", 0, {"centres": centres, "table": kmeans.tally(fold, centres), "moves": np.array([moves])}
-    )
+    arrays = {"centres": centres, "table": kmeans.tally(fold, centres)}
+    context.scratch.write("centres", 0, arrays, moves=moves, last_move=last_move)
+
+
+def _last_pass(context: TaskContext) -> tuple[np.ndarray, int, int] | None:
+    """The centres after the last pass that an interrupted run stored, that pass's number, and how far it moved them."""
+    for moves in filter(None, reversed(context.scratch.listed("centres"))):
+        with suppress(DamagedError):
+            stored = context.scratch.open("centres", moves)
+            return stored["centres"], moves, stored.facts["last_move"]
+    return None
+
+
+def _first_centres(context: TaskContext, config: KMeansConfig, fold: Fold) -> np.ndarray:
+    if config.centres:
+        return fixed_point(context).to_steps(np.array(config.centres)).astype(np.int64)
+    return kmeans.first_centres(fold, config.clusters, config.seed)

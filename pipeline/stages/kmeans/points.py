@@ -1,7 +1,6 @@
 """The point sets of k-means: how a task reads one, and gives its points their clusters."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,8 @@ from pipeline.algorithms.fixed_point import FixedPoint
 from pipeline.algorithms.kmeans import PointSet
 from pipeline.algorithms.sampling import raster_indices
 from pipeline.backends import get_backend
+from pipeline.base.geometry import Box
+from pipeline.results.manifest import StoredFile
 from pipeline.stages.runner import TaskContext
 
 # It reads a point set, and returns the function that puts it on the device, to be called within a stream.
@@ -49,7 +50,11 @@ def clusters_of(context: TaskContext, index: int) -> np.ndarray:
 
 def read_chunk(context: TaskContext, backend: Backend, index: int) -> Callable[[], PointSet]:
     """The pixels of a chunk as a point set."""
-    box = context.plan.chunks.box(index)
+    return read_box(context, backend, context.plan.chunks.box(index))
+
+
+def read_box(context: TaskContext, backend: Backend, box: Box) -> Callable[[], PointSet]:
+    """The pixels of any box as a point set."""
     pixels = context.source.open().read(box, backend.host_array)
     return lambda: PointSet(
         features_of(context, backend, pixels), None, lambda: raster_indices(box, context.plan.image.shape).ravel()
@@ -63,9 +68,9 @@ def read_stored(context: TaskContext, backend: Backend, index: int) -> Callable[
     return lambda: PointSet(backend.to_device(features), backend.to_device(weights), lambda: stored["numbers"])
 
 
-def store_modes(context: TaskContext, index: int, parts: list[Path]) -> None:
+def store_modes(context: TaskContext, index: int, parts: list[StoredFile]) -> None:
     """A task: store the modes in one part of the table as a point set, weighted by size."""
-    from pipeline.results.table import read_part
+    from pipeline.results.table import read_part  # pyarrow is slow to import
 
     fixed, modes = fixed_point(context), [f"mode_{c}" for c in range(context.plan.image.channels)]
     table = read_part(parts[index], ["label", "size", *modes])

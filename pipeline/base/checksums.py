@@ -1,0 +1,42 @@
+"""Checksums of bytes, files and JSON documents. All are CRC-32C, which a CPU computes faster than it reads."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import google_crc32c
+import numpy as np
+
+_KEY = "checksum"
+_READ_BYTES = 2**22
+
+
+def crc(data: Any, before: int = 0) -> int:
+    """The CRC-32C of bytes or of a contiguous array. `before` is that of the bytes that come before them."""
+    octets = data.reshape(-1).view(np.uint8) if isinstance(data, np.ndarray) else np.frombuffer(data, np.uint8)
+    return google_crc32c.extend(before, octets)
+
+
+def checksum_of(data: Any) -> str:
+    """A file's checksum from its content: its length in bytes, a colon, and its CRC-32C in hexadecimal."""
+    return f"{memoryview(data).nbytes}:{crc(data):08x}"
+
+
+def checksum_of_file(path: Path) -> str:
+    """As `checksum_of`, reading a little at a time."""
+    length = value = 0
+    with path.open("rb", buffering=0) as file:
+        while data := file.read(_READ_BYTES):
+            length, value = length + len(data), crc(data, value)
+    return f"{length}:{value:08x}"
+
+
+def sealed(document: dict[str, Any]) -> dict[str, Any]:
+    """A JSON document with one more key, the checksum of all the others. Its layout in a file does not count."""
+    content = {key: value for key, value in document.items() if key != _KEY}
+    return content | {_KEY: checksum_of(json.dumps(content, sort_keys=True).encode())}
+
+
+def is_sealed(document: dict[str, Any]) -> bool:
+    """Whether a document is as `sealed` returned it."""
+    return document.get(_KEY) == sealed(document)[_KEY]

@@ -1,0 +1,154 @@
+"""A *piece*: the one file of named arrays that a task leaves. It proves that it is intact, and whose it is.
+
+The file starts with a line that holds a checksum and a JSON header. The header has the piece's *tag*, which names its
+run and task, and the place and checksum of each array. Every read is checked, so damage raises `DamagedError`, and
+never gives wrong numbers.
+"""
+
+import itertools
+import json
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import imagecodecs
+import numpy as np
+
+from pipeline.base.checksums import crc
+from pipeline.base.errors import DamagedError
+from pipeline.base.files import atomic_path
+
+_LONGEST_HEADER = 2**26
+
+
+class Sections:
+    """Arrays with the same number of rows, cut into *sections* that have keys in ascending order.
+
+    Each section has its own checksum, so a range of keys can be read without the rest.
+    """
+
+    def __init__(self, keys: np.ndarray, stops: np.ndarray, *arrays: np.ndarray) -> None:
+        """From each section's key, and the row before which it ends."""
+        self.arrays = [np.ascontiguousarray(array) for array in arrays]
+        spans = list(itertools.pairwise([0, *stops.tolist()]))
+        checksums = ([crc(array[start:stop]) for start, stop in spans] for array in self.arrays)
+        self.index = np.column_stack([np.asarray(column, np.int64) for column in (keys, stops, *checksums)])
+
+    @classmethod
+    def grouped(cls, keys: np.ndarray, *arrays: np.ndarray) -> "Sections":
+        """From each row's key."""
+        stops = np.flatnonzero(np.append(keys[1:] != keys[:-1], len(keys) > 0)) + 1
+        return cls(keys[stops - 1], stops, *arrays)
+
+
+Arrays = Mapping[str, np.ndarray | Sections]
+
+
+def write_piece(
+    path: Path, within: Path, tag: str, arrays: Arrays, packed: Collection[str] = (), facts: Any = None
+) -> None:
+    """Write a piece below the folder `within`. The arrays in `packed` are compressed. `facts` is a little JSON data."""
+    blocks: list[Any] = []
+    size = 0
+
+    def add(array: np.ndarray, pack: bool = False, checked: bool = True) -> list[Any]:
+        nonlocal size
+        block: Any = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        pack = pack and array.size > 0
+        blocks.append(block := imagecodecs.zstd_encode(block, level=1) if pack else block)
+        size += len(block)
+        return [array.dtype.str, array.shape, size - len(block), len(block), pack, crc(block) if checked else None]
+
+    entries = {
+        name: [add(item.index), *(add(array, checked=False) for array in item.arrays)]
+        if isinstance(item, Sections)
+        else [add(item, name in packed)]
+        for name, item in arrays.items()
+    }
+    header = json.dumps({"tag": tag, "size": size, "facts": facts, "arrays": entries}).encode() + b"\n"
+    with atomic_path(path, within) as partial, partial.open("wb") as file:
+        file.writelines([b"%08x " % crc(header), header, *blocks])
+
+
+class Piece:
+    """A piece that is open for reading. It holds no file open, so threads can share it."""
+
+    def __init__(self, path: Path, tag: str) -> None:
+        self.path = path
+        with self._file() as file:
+            line, length = file.readline(_LONGEST_HEADER), file.seek(0, 2)
+        self.checksum = crc(line[9:])  # it covers the arrays too, through theirs
+        if not line.endswith(b"}\n") or line[:9] != b"%08x " % self.checksum:
+            raise DamagedError(path)
+        header = json.loads(line[9:])
+        if header["tag"] != tag:
+            raise DamagedError(path, "from another run or task")
+        if length != len(line) + header["size"]:
+            raise DamagedError(path, "cut off")
+        self.facts, self._entries, self._start = header["facts"], header["arrays"], len(line)
+        self._indices: dict[str, np.ndarray] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        """An array; or of sections, their index."""
+        dtype, shape, offset, size, packed, checksum = self._entries[name][0]
+        out = np.empty(shape, dtype)
+        raw = out.reshape(-1).view(np.uint8)
+        stored = np.empty(size, np.uint8) if packed else raw
+        with self._file() as file:
+            self._read(file, offset, stored)
+        if crc(stored) != checksum:
+            raise DamagedError(self.path)
+        if packed:
+            imagecodecs.zstd_decode(stored, out=raw)
+        return out
+
+    def counts(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """The keys of some sections, and the number of rows in each."""
+        index = self._index(name)
+        return index[:, 0], np.diff(index[:, 1], prepend=0)
+
+    def rows(self, name: str, start: int = 0, stop: int = 2**63 - 1, arrays: slice = slice(None)) -> list[np.ndarray]:
+        """Of each of the arrays of some sections, the rows whose keys are from `start` up to `stop`."""
+        index, found = self._index(name), []
+        first, last = index[:, 0].searchsorted((start, stop)).tolist()
+        ends = [int(index[first - 1, 1]) if first else 0, *index[first:last, 1].tolist()]
+        with self._file() as file:
+            for column, (dtype, shape, offset, size, *_) in list(enumerate(self._entries[name][1:], 2))[arrays]:
+                out = np.empty((ends[-1] - ends[0], *shape[1:]), dtype)
+                self._read(file, offset + ends[0] * (size // max(shape[0], 1)), out.reshape(-1).view(np.uint8))
+                for top, bottom, checksum in zip(ends, ends[1:], index[first:last, column].tolist(), strict=False):
+                    if crc(out[top - ends[0] : bottom - ends[0]]) != checksum:
+                        raise DamagedError(self.path)
+                found.append(out)
+        return found
+
+    def verify(self) -> None:
+        """Read all of it, an array or a section at a time."""
+        for name, entries in self._entries.items():
+            if len(entries) == 1:
+                self[name]
+            else:
+                for key in self.counts(name)[0].tolist():
+                    self.rows(name, key, key + 1)
+
+    def _index(self, name: str) -> np.ndarray:
+        if name not in self._indices:
+            self._indices[name] = self[name]
+        return self._indices[name]
+
+    def _read(self, file: BinaryIO, offset: int, out: np.ndarray) -> None:
+        file.seek(self._start + offset)
+        if file.readinto(out.data) != len(out):  # type: ignore[attr-defined]
+            raise DamagedError(self.path, "cut off")
+
+    @contextmanager
+    def _file(self) -> Iterator[BinaryIO]:
+        try:
+            with self.path.open("rb") as file:
+                yield file
+        except FileNotFoundError:
+            raise DamagedError(self.path, "missing") from None

@@ -1,0 +1,76 @@
+"""The files that a run reads: which they are, and whether they have changed."""
+
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipeline.base.errors import UserError
+from pipeline.config import Config
+from pipeline.config.input import TISSUE
+from pipeline.results.layers import SUMMARY
+from pipeline.sources import is_shapes, open_image
+from pipeline.sources.fingerprints import Scan, scan
+from pipeline.sources.image import Image
+from pipeline.sources.paths import is_remote, locate
+from pipeline.sources.readers import open_raster
+
+IMAGE = "input.path"  # its files include the mask's
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The files, folders and URLs of one run, by the key that names them."""
+
+    paths: dict[str, tuple[str, ...]]
+    output: str  # the result's folder, which may lie inside one of them
+
+    @classmethod
+    def of(cls, config: Config, image: Image) -> "Inputs":
+        """Those of a config whose input is open."""
+        files, mask = image.raster.files, _mask_path(config)
+        if mask and is_shapes(mask):
+            files += (mask,)
+        elif mask:
+            with closing(open_raster(mask)) as raster:
+                files += raster.files
+        return cls({IMAGE: files, **{key: (path,) for key, path in config.inputs.items()}}, config.output.path)
+
+    @classmethod
+    def named_by(cls, config: Config) -> "Inputs":
+        """Those that a config names, without opening any. Files that belong with the input are not among them."""
+        named = {IMAGE: str(config.input.path), "mask": _mask_path(config), **config.inputs}
+        return cls({key: (path,) for key, path in named.items() if path}, config.output.path)
+
+    @classmethod
+    def remaining(cls, config: Config) -> "Inputs":
+        """Those of an earlier run, whose input may no longer open."""
+        with suppress(UserError), open_image(config.input) as image:
+            return cls.of(config, image)
+        return cls.named_by(config)
+
+    @property
+    def local(self) -> dict[str, list[Path]]:
+        """Those that exist on this machine."""
+        found: dict[str, list[Path]] = {key: [] for key in self.paths}
+        for key, paths in self.paths.items():
+            for path in paths:
+                with suppress(UserError):
+                    found[key] += [] if is_remote(path) else [locate(path)]
+        return found
+
+    def scan(self) -> dict[str, Scan]:
+        """Their state now. An earlier result is known by its run.json, which has the checksums of all the rest."""
+        paths = dict(self.paths)
+        if "regions_from" in paths and Path(paths["regions_from"][0], SUMMARY).exists():
+            paths["regions_from"] = (str(Path(paths["regions_from"][0], SUMMARY)),)
+        return {key: scan(*each, skip=self.output) for key, each in paths.items()}
+
+    def matches(self, key: str, now: Scan, recorded: str | None) -> bool:
+        """Whether a key's files have a recorded fingerprint. One of format 1 covers no content."""
+        if recorded is None or "-" in recorded:
+            return recorded == now.fingerprint
+        return recorded in (now.listing, scan(*self.paths[key]).listing)
+
+
+def _mask_path(config: Config) -> str | None:
+    return config.mask if isinstance(config.mask, str) and config.mask != TISSUE else None

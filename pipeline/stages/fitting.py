@@ -1,0 +1,26 @@
+"""Do the work on a box in smaller pieces when it does not fit the device's memory."""
+
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from pipeline.base.device import DeviceMemoryError
+from pipeline.base.geometry import Box, vec
+from pipeline.base.limits import MIN_CHUNK
+
+Value = TypeVar("Value")
+
+
+def in_pieces(work: Callable[[Box], Value], box: Box) -> Iterator[tuple[Box, Value]]:
+    """The box with the outcome of `work` on it. Where the device runs out of memory, the same for its halves."""
+    try:
+        outcome = work(box)
+    except DeviceMemoryError:
+        if max(box.shape) <= MIN_CHUNK:
+            raise
+    else:
+        yield box, outcome
+        return
+    axis = box.shape.index(max(box.shape))
+    middle = box.start[axis] + box.shape[axis] // 2
+    yield from in_pieces(work, Box(box.start, vec(middle if a == axis else box.stop[a] for a in range(3))))
+    yield from in_pieces(work, Box(vec(middle if a == axis else box.start[a] for a in range(3)), box.stop))

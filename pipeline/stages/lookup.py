@@ -1,0 +1,48 @@
+"""A value for each label, stored across the pieces of a stage and read only where it is needed."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline.algorithms.run_lengths import LabelledChunk
+from pipeline.base.geometry import Box
+from pipeline.base.pieces import Sections
+from pipeline.stages.layers import OpenChunks
+from pipeline.stages.runner import TaskContext
+
+_BITS = 15  # a section has the labels that agree but for their last so many bits
+
+
+def by_label(first: int, values: np.ndarray) -> Sections:
+    """The values of the labels from `first` on, as a piece stores them for a `Lookup`."""
+    keys = np.arange(first >> _BITS, (first + len(values) - 1 >> _BITS) + 1 if len(values) else 0)
+    return Sections(keys, np.minimum((keys + 1 << _BITS) - first, len(values)), values)
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """The array `name` of the pieces under `key`. Piece i has the labels from `firsts[i]` up to `firsts[i + 1]`."""
+
+    key: str
+    name: str
+    dtype: str
+    firsts: np.ndarray
+
+    def take(self, context: TaskContext, labels: np.ndarray) -> np.ndarray:
+        """The value of each label, and 0 for the label 0."""
+        sections = (labels >> _BITS).astype(np.intp)
+        needed = np.bincount(sections.reshape(-1)) > 0
+        table = np.zeros((np.count_nonzero(needed), 2**_BITS), self.dtype)
+        for row, section in zip(table, np.flatnonzero(needed).tolist(), strict=True):
+            start = section << _BITS
+            first, last = self.firsts.searchsorted([start, start + len(row) - 1], "right").tolist()
+            for index in range(max(first - 1, 0), min(last, len(self.firsts) - 1)):
+                (values,) = context.scratch.open(self.key, index).rows(self.name, section, section + 1)
+                row[max(int(self.firsts[index]) - start, 0) :][: len(values)] = values
+        return table[(np.cumsum(needed) - 1)[sections], labels & 2**_BITS - 1]
+
+
+def read_looked_up(context: TaskContext, block: Box, open_chunks: OpenChunks, lookup: Lookup) -> list[LabelledChunk]:
+    """The chunks of a numbered layer that meet a block, with each label's value in place of the label."""
+    return [dataclasses.replace(each, labels=lookup.take(context, each.labels)) for each in open_chunks(context, block)]

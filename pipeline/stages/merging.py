@@ -1,0 +1,171 @@
+"""The first half of the reduction: from each chunk's fragments to the root of every member.
+
+1. stitch  each group of chunks: the pairs of fragments that their faces link
+2. merge   each node of the merge tree, a height at a time: the root map of its pairs
+3. merge   each leaf: the final root of each of its members, and the members' sums by root
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache, lru_cache, partial
+
+import numpy as np
+
+from pipeline.algorithms.backend import Fragments
+from pipeline.algorithms.sums import SumLayout
+from pipeline.base.geometry import ceil_div
+from pipeline.base.pieces import Arrays, Piece, Sections
+from pipeline.merge.faces import faces, linked_pairs
+from pipeline.merge.join import BYTES_PER_PAIR, apply_map, join, read_map
+from pipeline.merge.numbering import add_up, groups
+from pipeline.merge.slabs import Stripes, most_rows
+from pipeline.merge.tree import MergeTree
+from pipeline.stages.runner import StageRunner, TaskContext
+
+_GROUP = 8  # chunks in a stitch task
+_PAIRS_AT_ONCE = 2**21
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """What the reduction needs to know of the fragments that a stage leaves."""
+
+    stage: str  # the key of the chunks' pieces
+    axes: int  # links cross the faces along the last 2 or 3 axes
+    layout: SumLayout
+    stripes: Stripes
+
+    def open(self, context: TaskContext, step: str, index: int = 0) -> Piece:
+        """The piece of a step's task."""
+        return context.scratch.open(self.key(step), index)
+
+    def key(self, step: str) -> str:
+        """The key of a step's pieces."""
+        return f"{self.stage}.{step}"
+
+    @property
+    def columns(self) -> tuple[int, int]:
+        """Where a row's lowest values start, and its highest."""
+        return self.layout.lowest_at, self.layout.highest_at
+
+    def store(self, context: TaskContext, index: int, fragments: Fragments, **images: np.ndarray) -> None:
+        """Leave a chunk's piece. `images` are stored with it. A chunk that has no fragment stores no arrays."""
+        firsts, sums, runs = fragments.firsts, fragments.sums, fragments.runs
+        arrays: Arrays = {}
+        packed = {"starts": runs.starts, "values": runs.values, **images}
+        if len(firsts):
+            found, on_face = faces(fragments, context.plan.chunks.box(index).shape, range(3 - self.axes, 3))
+            packed |= found
+            by_stripe = Sections.grouped(firsts // self.stripes.pixels, firsts, sums)
+            arrays = {"fragments": by_stripe, "face_firsts": firsts[on_face], "face_sums": sums[on_face], **packed}
+        context.scratch.write(self.stage, index, arrays, packed, fragments=len(firsts), runs=len(runs.values))
+
+
+def find_roots(runner: StageRunner, reduction: Reduction) -> MergeTree:
+    """Run the three steps, and return the tree whose leaves hold the outcome."""
+    chunks, width, key = runner.context.plan.chunks, reduction.layout.width, reduction.key
+    task = partial(_stitch, reduction=reduction)
+    stitched = runner.complete("stitch", task, ceil_div(len(chunks), _GROUP), key=key("stitch"))
+    tree = MergeTree.build(chunks, np.concatenate([facts["pairs"] for facts in stitched.facts]), most_rows(width))
+    for height, nodes in enumerate(tree.levels):
+        pairs = tree.most_pairs(nodes)
+        task = partial(_join, reduction=reduction, tree=tree, first=nodes.start)
+        size = BYTES_PER_PAIR * pairs + 96 * min(pairs, _PAIRS_AT_ONCE)
+        runner.complete("merge", task, len(nodes), key=key(f"join-{height}"), task_bytes=size)
+    leaves = tree.levels[0]
+    task, size = partial(_resolve, reduction=reduction, tree=tree), tree.most_pairs(leaves) * (16 * width + 64)
+    runner.complete("merge", task, len(leaves), key=key("roots"), task_bytes=size)
+    return tree
+
+
+def _stitch(context: TaskContext, group: int, reduction: Reduction) -> None:
+    """A task: the pairs on each face of some chunks. A face's key is 3 times its chunk plus its axis."""
+    chunks, open_chunk = context.plan.chunks, cache(partial(context.scratch.open, reduction.stage))
+    keys = np.arange(3 * group * _GROUP, 3 * min((group + 1) * _GROUP, len(chunks)))
+
+    def pairs_on(chunk: int, axis: int) -> np.ndarray:
+        if chunks.position(chunk)[axis] + 1 < chunks.counts[axis] and f"last_{axis}" in open_chunk(chunk):
+            following = open_chunk(chunk + chunks.strides[axis])
+            if f"first_{axis}" in following:
+                return linked_pairs(open_chunk(chunk)[f"last_{axis}"], following[f"first_{axis}"])
+        return np.empty((0, 2), np.int64)
+
+    pairs = [pairs_on(*divmod(key, 3)) for key in keys.tolist()]
+    counts = list(map(len, pairs))
+    arrays = {"pairs": Sections(keys, np.cumsum(counts), np.concatenate(pairs))}
+    context.scratch.write(reduction.key("stitch"), group, arrays, pairs=counts)
+
+
+def _open_map(context: TaskContext, reduction: Reduction, tree: MergeTree, node: int) -> Piece:
+    height, index = tree.place(node)
+    return reduction.open(context, f"join-{height}", index)
+
+
+def _join(context: TaskContext, index: int, reduction: Reduction, tree: MergeTree, first: int) -> None:
+    """A task: the root map of one node. The ends of its pairs first become their roots in the nodes below it."""
+    node, open_group = first + index, lru_cache(4)(partial(reduction.open, context, "stitch"))
+    shares: list[list[tuple[int, int]]] = [[]]  # of the node's faces, each with a bounded number of pairs
+    count = 0
+    for chunk, axis in tree.faces(node):
+        if more := open_group(chunk // _GROUP).facts["pairs"][3 * (chunk % _GROUP) + axis]:
+            if count // _PAIRS_AT_ONCE >= len(shares):
+                shares.append([])
+            shares[-1].append((chunk, axis))
+            count += more
+
+    @lru_cache(1)
+    def read(share: int) -> np.ndarray:
+        keys = ((chunk // _GROUP, 3 * chunk + axis) for chunk, axis in shares[share])
+        pairs = np.concatenate([open_group(group).rows("pairs", key, key + 1)[0] for group, key in keys])
+        if first:
+            touched = [end for chunk, axis in shares[share] for end in (chunk, chunk + tree.chunks.strides[axis])]
+            for below in tree.holding(np.array(touched)).tolist():
+                if below < first:
+                    apply_map(_open_map(context, reduction, tree, below), pairs)
+        return pairs
+
+    def read_pairs() -> Iterator[np.ndarray]:
+        return map(read, range(len(shares) if count else 0))
+
+    context.scratch.write(reduction.key(f"join-{tree.place(node)[0]}"), index, {"map": join(read_pairs, count)})
+
+
+def _resolve(context: TaskContext, leaf: int, reduction: Reduction, tree: MergeTree) -> None:
+    """A task: all that numbering needs of one leaf's members, and its count of roots in each stripe."""
+    chunks, box, stripe = tree.chunks, tree.pixels(leaf), reduction.stripes.pixels
+    span = np.ravel_multi_index(np.transpose([box.start, np.subtract(box.stop, 1)]), chunks.shape).tolist()
+    members, roots = np.empty((2, 0), np.int64)
+    for node in tree.path_up(leaf):
+        stored = _open_map(context, reduction, tree, node)
+        apply_map(stored, roots)
+        for more, their_roots in read_map(stored, *span):
+            places = np.transpose(np.unravel_index(more, chunks.shape))
+            inside = ((box.start <= places) & (places < box.stop)).all(axis=1)
+            members, roots = np.append(members, more[inside]), np.append(roots, their_roots[inside])
+    order = np.argsort(members, kind="stable")
+    members, roots = members[order], roots[order]
+    owners = chunks.cells_of(members)
+
+    def member_rows() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for chunk, places in groups(owners):
+            piece = context.scratch.open(reduction.stage, chunk)
+            yield roots[places], piece["face_sums"][piece["face_firsts"].searchsorted(members[places])]
+
+    distinct, by_chunk = np.unique(roots), np.argsort(owners, kind="stable")
+    sums = add_up(distinct, member_rows(), reduction.layout.width, reduction.columns)
+    pieces = (context.scratch.open(reduction.stage, chunk) for chunk in chunks.overlapping(box))
+    counted = [piece.counts("fragments") for piece in pieces if "fragments" in piece]
+    arrays: Arrays = {
+        "by_chunk": Sections.grouped(owners[by_chunk], members[by_chunk], roots[by_chunk]),
+        "by_stripe": Sections.grouped(members // stripe, members),
+        "sums": Sections.grouped(distinct // stripe, distinct, sums.T),
+        "roots": count_by_stripe([*counted, (members // stripe, np.full(len(members), -1))]),
+    }
+    context.scratch.write(reduction.key("roots"), leaf, arrays)
+
+
+def count_by_stripe(counts: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    """Add up lists of stripes with a count for each. Returns the stripes whose total is not 0, above those totals."""
+    stripes, places = np.unique(np.concatenate([stripes for stripes, _ in counts]), return_inverse=True)
+    totals = np.bincount(places, np.concatenate([each for _, each in counts])).astype(np.int64)
+    return np.array([stripes, totals])[:, totals != 0]
