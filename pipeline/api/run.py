@@ -77,8 +77,14 @@ def run(config: ConfigLike, overwrite: bool = False, shard: tuple[int, int] | No
     >>> int(result.clusters[0, 0, 0])  # the dark background is cluster 1
     1
     """
-    protected = {"the config": [Path(config)]} if isinstance(config, str | os.PathLike) else {}
-    config = load_config(config)
+    return run_loaded(load_config(config), overwrite, shard, config if isinstance(config, str | os.PathLike) else None)
+
+
+def run_loaded(
+    config: Config, overwrite: bool, shard: tuple[int, int] | None, file: str | os.PathLike[str] | None
+) -> Result | Batch:
+    """As `run`, for a config that has been read from `file`, which the run must not replace."""
+    protected = {"the config": [Path(file)]} if file else {}
     start = partial(start_cluster, config.compute, config.cluster)
     if not is_batch(config, shard):
         return _run_one(config, overwrite, start, protected)

@@ -35,7 +35,9 @@ def atomic_path(path: Path, within: Path | None = None, sync: bool = False) -> I
         with suppress(OSError):
             partial.unlink()
         if isinstance(error, OSError) and error.errno and error.filename in (None, partial, str(partial)):
-            raise OSError(error.errno, error.strerror, str(path)) from error
+            # If it vanished under us, a second try is likely to work.
+            number = errno.ESTALE if error.errno == errno.ENOENT and error.filename else error.errno
+            raise OSError(number, error.strerror, str(path)) from error
         raise
 
 

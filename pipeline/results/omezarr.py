@@ -19,6 +19,7 @@ from pipeline.results.manifest import OutputWriter
 from pipeline.results.omezarr_metadata import write_metadata
 from pipeline.sources.image import ImageInfo
 
+SHARDS = {2: (1, 4096, 4096), 3: (128, 512, 512)}  # of level 0, by the number of axes
 TOP_SIDE = 512  # a pyramid ends with this many pixels or fewer along each axis
 LEVELS_PER_PASS = 3  # below the level that a task starts from, it writes this many
 ABSENT = 2**64 - 1  # in a shard's index, a tile that has no bytes
@@ -55,7 +56,7 @@ class LayerWriter:
     @cached_property
     def levels(self) -> list[Level]:
         shape, flat = self.image.shape, self.image.ndim == 2
-        block = self.block or ((1, 4096, 4096) if flat else (128, 512, 512))
+        block = self.block or SHARDS[self.image.ndim]
         tile = (1, 512, 512) if flat else (64, 64, 64)
         spacing = np.array((1.0, *self.image.scale)[-3:]) if self.image.pixel_size else np.ones(3)
         steps = [np.ones(3, int)]

@@ -85,7 +85,7 @@ def test_a_signal_stops_the_command_whatever_a_library_does_with_it(monkeypatch,
             time.sleep(0.7)  # longer than the wait between two tries, which must leave a clean-up alone
             cleaned.append(True)
 
-    monkeypatch.setattr("pipeline.api.run.run", run)
+    monkeypatch.setattr("pipeline.api.run.run_loaded", run)
     assert main(["run", config]) == 143
     assert cleaned
 

@@ -42,6 +42,23 @@ def test_a_stored_result_opens_whole_and_exports(stored, tmp_path):
     assert names == dict(zip(stored["table.label"], stored["table.class_name"], strict=True))
 
 
+def test_verify_passes_it_and_notices_a_lost_shard(stored, tmp_path, capsys):
+    assert main(["verify", str(tmp_path / "result")]) == 0
+    assert ("no checksums" in capsys.readouterr().out) == (pipeline.Result(tmp_path / "result").summary["format"] == 1)
+    (tmp_path / "result" / "classes.ome.zarr" / "0" / "c" / "0" / "0").unlink()
+    assert main(["verify", str(tmp_path / "result")]) == 2
+    assert "classes.ome.zarr" in capsys.readouterr().err
+
+
+def test_overwrite_replaces_it_and_keeps_the_users_files(stored, tmp_path):
+    mine = tmp_path / "result" / "classes.ome.zarr" / "labels" / "zarr.json"
+    mine.parent.mkdir()
+    mine.touch()
+    result = pipeline.run(config_for(tmp_path / "image.tif", tmp_path / "result"), overwrite=True)
+    names = {path.relative_to(result.path).as_posix() for path in result.path.rglob("*") if path.is_file()}
+    assert names == {*result.summary["files"], "run.json", "classes.ome.zarr/labels/zarr.json"}
+
+
 def test_a_stored_model_and_stored_settings_give_the_stored_result(stored, tmp_path):
     settings = pipeline.Result(tmp_path / "result").summary["config"]
     sections = {name: settings[name] for name in ("features", "meanshift", "kmeans", "compute")}

@@ -1,6 +1,5 @@
 """Runs that die go on from their finished tasks, to the identical result."""
 
-import multiprocessing
 import os
 import re
 import signal
@@ -17,6 +16,7 @@ import pipeline
 from pipeline.cli import main
 from tests.conftest import open_backend
 from tests.support import interrupted
+from tests.support.forks import fork_server
 from tests.support.images import patches
 from tests.support.runs import config_for, contents, environment, save
 
@@ -34,7 +34,13 @@ def stage_of(path):
     return re.sub("-[0-9a-f]{16}$", "", parts[min(2, len(parts) - 1)])
 
 
-def test_a_run_killed_in_any_stage_resumes_to_the_same_files(tmp_path, monkeypatch):
+@pytest.fixture
+def call():
+    with fork_server(interrupted.__name__) as call:
+        yield call
+
+
+def test_a_run_killed_in_any_stage_resumes_to_the_same_files(tmp_path, monkeypatch, call):
     image = np.tile(patches(np.random.default_rng(0), (20, 300), 3), (1, 15, 1))  # two shards, and two pyramid passes
     sections = {"meanshift": {"spatial_radius": 2}, "kmeans": {"clusters": 3, "over": "regions"}}
     arguments = write_config(
@@ -59,17 +65,11 @@ def test_a_run_killed_in_any_stage_resumes_to_the_same_files(tmp_path, monkeypat
         "run.json",
     } <= set(stages)
 
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([interrupted.__name__])
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
     for number, point in enumerate(sorted(points)):
         how = ["SIGKILL", "SIGTERM", "SIGKILL", "ENOSPC", "SIGKILL", "SIGINT"][number % 6]
         folder, log = tmp_path / str(point), tmp_path / f"{point}.log"
         again = [*arguments, "--output", str(folder)]
-        process = context.Process(target=interrupted.run, args=(again, how, point + 1, log))
-        process.start()
-        process.join()
-        assert process.exitcode == STATUS[how], log.read_text()
+        assert call(interrupted.run, again, how, point + 1, log) == STATUS[how], log.read_text()
         assert "Traceback" not in log.read_text()
         assert not (folder / "run.json").exists()
 

@@ -10,7 +10,7 @@ from tests.support.runs import config_for
 QUIET = "--set=cluster.dashboard=null", "--set=compute.device=cpu"
 
 
-def learning_config(path, output, **sections):
+def learning_config(path, output, /, **sections):
     """As `config_for`, but with mean shift only if it is asked for."""
     config = config_for(path, output, **sections)
     return {name: keys for name, keys in config.items() if name != "meanshift" or name in sections}

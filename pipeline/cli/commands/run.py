@@ -33,10 +33,10 @@ def main(options: argparse.Namespace) -> int:
 
         print(*describe_run(config, options.shard), sep="\n")
         return 0
-    from pipeline.api.run import run
+    from pipeline.api.run import run_loaded
     from pipeline.results.batch import SUMMARY, Batch
 
-    outcome = run(config, options.overwrite, options.shard)
+    outcome = run_loaded(config, options.overwrite, options.shard, options.config)
     if not isinstance(outcome, Batch):
         print(_line(outcome))
         return 0

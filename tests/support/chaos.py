@@ -1,0 +1,172 @@
+"""One attempt at a run, in a process of its own, while things go wrong around it.
+
+A fork server imports this module once. Threads stand in for Dask, whose start would take most of the time.
+"""
+
+import errno
+import itertools
+import os
+import pickle
+import random
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+from contextlib import nullcontext, suppress
+from pathlib import Path
+
+import cloudpickle
+import numpy as np
+from PIL import Image as Picture
+
+import pipeline
+from pipeline.api import image_run
+from pipeline.api import run as run_module
+from pipeline.cluster.executor import ThreadExecutor
+from pipeline.merge import slabs
+from pipeline.results import omezarr
+from pipeline.stages import kmeans
+from tests.support import nfs
+from tests.support.images import patches
+from tests.support.learning_runs import learning_config
+from tests.support.runs import save
+
+SEGMENT = {"meanshift": {"spatial_radius": 2, "min_size": 6}}
+JOBS = {
+    "mean shift": ("a.tif", SEGMENT | {"output": {"filtered": True}}),
+    "Zarr 2": ("a.png", SEGMENT | {"output": {"ome_zarr": "0.4"}}),
+    "colours": ("a.tif", {"kmeans": {"clusters": 3, "max_iter": 4}}),
+    "stack": ("stack.tif", SEGMENT | {"kmeans": {"clusters": 3, "max_iter": 3}}),
+    "over regions": ("a.tif", SEGMENT | {"kmeans": {"clusters": 3, "over": "regions"}, "svm": {"over": "regions"}}),
+    "over pixels": ("a.png", {"svm": {"scales": [2]}}),
+    "reused": ("a.tif", {"regions_from": "mean shift", "svm": {"over": "regions"}}),
+}
+
+
+def shrink():
+    """Make small images take the road of large ones: many shards, passes, slabs, leaves and groups."""
+    omezarr.SHARDS, omezarr.TOP_SIDE = {2: (1, 32, 32), 3: (16, 16, 16)}, 2
+    slabs._MOST_SUMS, kmeans._RESIDENT, kmeans._LEAST_GROUP = 400, 0, 500
+
+
+def write_inputs(folder):
+    rng = np.random.default_rng(0)
+    image = patches(rng, (40, 50), 3)
+    save(folder / "a.tif", image)
+    Picture.fromarray(image).save(folder / "a.png")
+    save(folder / "stack.tif", patches(rng, (6, 20, 20), 2, "u2", 0, 4000))
+    save(folder / "marks.tif", np.uint8(1) + (image[..., :1] > 128))
+
+
+def config_of(job, inputs, output, seed=0, **compute):
+    """Another `seed` gives another result."""
+    name, sections = JOBS[job]
+    config = learning_config(inputs / name, output, compute={"chunk": 16, **compute}, **sections)
+    if "svm" in config:
+        config["svm"] = config["svm"] | {"annotations": str(inputs / "marks.tif"), "samples": 40 - 30 * seed}
+    if "regions_from" in config:
+        config["regions_from"] = str(inputs / config["regions_from"])
+    for section, key in (("meanshift", "min_size"), ("kmeans", "clusters")):
+        if section in config:
+            config[section] = config[section] | {key: config[section][key] + 5 * seed}
+    return config
+
+
+def damage(rng, folders):
+    """Spoil one file or folder of an unfinished run, as a crash, a purge or a careless copy would."""
+    found = [Path(at, name) for folder in folders for at, _, names in os.walk(folder) for name in names]
+    files = sorted(path for path in found if path.suffix != ".holder")
+    with suppress(OSError):  # the run moves on meanwhile
+        if not files:
+            return
+        path, how = rng.choice(files), rng.choice(["delete", "empty", "cut", "zero", "flip", "swap", "folder"])
+        data = bytearray(path.read_bytes() or b"\0")
+        at = rng.randrange(len(data))
+        if how == "delete":
+            path.unlink()
+        elif how == "folder":
+            shutil.rmtree(path.parent if path.parent not in folders else path)
+        else:
+            data[at:] = {"cut": b"", "zero": bytes(9) + data[at + 9 :]}.get(how, data[at:])
+            if how == "flip":
+                data[at] ^= 1 << rng.randrange(8)
+            path.write_bytes({"empty": b"", "swap": rng.choice(files).read_bytes()}.get(how, data))
+
+
+class Recording(ThreadExecutor):
+    """It keeps some of its tasks in a file, from which a later process runs them again: those are its late writers."""
+
+    def __init__(self, rng, late):
+        super().__init__(2)
+        self.rng, self.late = rng, late
+
+    def map(self, stage, task, context, items):
+        if self.late and len(items):
+            with self.late.open("ab") as file:
+                pickle.dump(cloudpickle.dumps((task, context, self.rng.choice(items))), file)
+        return super().map(stage, task, context, items)
+
+
+def late_tasks(path):
+    tasks = []
+    with suppress(OSError, EOFError, pickle.UnpicklingError), path.open("rb") as file:
+        while True:
+            tasks.append(pickle.load(file))
+    return tasks
+
+
+def run_late(pickled):
+    task, context, item = pickle.loads(pickled)
+    with suppress(Exception):  # nobody waits for it
+        task(context, item)
+
+
+def attempt(config, overwrite=False, seed=None, kill_at=None, late=None):
+    """Run a config. With a seed, files are damaged, I/O fails, late tasks write and absent names are remembered."""
+    rng, folder = random.Random(seed), Path(config["output"]["path"])
+    tasks = late_tasks(late) if late else []
+    shrink()
+    run_module.start_cluster = lambda *_: nullcontext(Recording(rng, late))
+    folders = [folder / ".seamfree", *map(Path, filter(None, [config["compute"].get("scratch")]))]
+    count, replace, check, checked = itertools.count(), os.replace, image_run.check_outputs, threading.Event()
+    busy, failures = threading.Lock(), iter(range(3))
+
+    def replacing(source, target):
+        if next(count) == kill_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if busy.acquire(blocking=False):
+            try:
+                luck = rng.random()
+                if luck < 0.01 and not checked.is_set():  # later damage is that of a finished result
+                    damage(rng, folders)
+                elif luck < 0.05 and tasks:
+                    run_late(rng.choice(tasks))
+                elif luck < 0.07 and next(failures, None) is not None:
+                    raise OSError(rng.choice([errno.EIO, errno.ESTALE, errno.ETIMEDOUT]), "passing")
+            finally:
+                busy.release()
+        replace(source, target)
+
+    def checking(*arguments):
+        with busy:
+            checked.set()
+        check(*arguments)
+
+    if seed is not None:
+        os.replace, image_run.check_outputs = replacing, checking
+        nfs.install(folder.parent)
+    pipeline.run(config, overwrite)
+    os.replace = replace
+    for task in rng.sample(late_tasks(late), 3) if late else ():
+        run_late(task)
+    sys.exit(0)
+
+
+def warm_up():
+    """Load all compiled code, so that no attempt has to."""
+    with tempfile.TemporaryDirectory() as name:
+        write_inputs(Path(name))
+        for job in JOBS:
+            with suppress(SystemExit):
+                attempt(config_of(job, Path(name), Path(name, job)))
