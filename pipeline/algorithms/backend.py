@@ -110,11 +110,12 @@ class Backend(Protocol):
     def host_array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         """An empty array in the memory that the device reads fastest."""
 
-    def stream(self) -> AbstractContextManager[object]:
+    def stream(self, alone: bool = False) -> AbstractContextManager[object]:
         """Wait for a free stream (a queue of work on the device), and hold it for a `with` block.
 
         Call the methods below, and use the device arrays that they return, only inside such a block. It raises
-        `DeviceMemoryError` if the device runs out of memory.
+        `DeviceMemoryError` if the device runs out of memory. With `alone`, no other thread of this process uses the
+        device meanwhile.
         """
 
     def to_device(self, array: np.ndarray) -> DeviceArray:

@@ -1,21 +1,24 @@
-"""Segment one chunk, so that its links are those of the whole image.
+"""The segmentation of one chunk, with the same links as the whole image would give.
 
 Three nested boxes take part. The *core* is the chunk. The *extended* box adds the link halo: it is filtered and
 linked. The *window* adds the filter's reach: it is read.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
 from pipeline.algorithms.backend import Backend, ChunkBoxes, Fragments
 from pipeline.algorithms.features import FeatureMap, Pixels
+from pipeline.algorithms.halves import halve, join_filtered, join_fragments
 from pipeline.algorithms.meanshift import MeanShift
 from pipeline.algorithms.sums import SumLayout
+from pipeline.base.device import DeviceMemoryError
 from pipeline.base.errors import UserError
 from pipeline.base.geometry import Box, Vec
-from pipeline.base.limits import MAX_WINDOW
+from pipeline.base.limits import MAX_WINDOW, MIN_CHUNK
 
 
 @dataclass(frozen=True)
@@ -49,20 +52,61 @@ class RegionSpec:
 def segment_chunk(
     backend: Backend, spec: RegionSpec, core: Box, read: Callable[[Box], Pixels], keep_filtered: bool = False
 ) -> tuple[Fragments, np.ndarray | None]:
-    """The core's fragments of regions, and on request its filtered features. Widens the halo until it is certified."""
+    """The core's fragments of regions and, on request, its filtered features, which are None if it is all masked.
+
+    A core that does not fit the device's memory is halved until its pieces do, with the same result.
+    """
+    with suppress(DeviceMemoryError):
+        return _segment_piece(backend, spec, core, read, keep_filtered)
+    if (axis := _axis_to_halve(spec, core)) is not None:
+        boxes = halve(core, axis)
+        fragments, filtered = zip(*(segment_chunk(backend, spec, b, read, keep_filtered) for b in boxes), strict=True)
+        return join_fragments(fragments, boxes, axis, spec.layout), join_filtered(filtered, boxes, axis)
+    try:  # other threads may have held the memory
+        return _segment_piece(backend, spec, core, read, keep_filtered, alone=True)
+    except DeviceMemoryError as error:
+        raise DeviceMemoryError(
+            f"{backend.device.name} has too little free memory for even the smallest piece of a chunk with its halo: "
+            "lower meanshift.min_size, meanshift.spatial_radius or compute.workers, or set compute.device to cpu"
+        ) from error
+
+
+def _axis_to_halve(spec: RegionSpec, core: Box) -> int | None:
+    """The axis along which halving gives the smallest windows, or None if the core is as small as a chunk can be."""
+    smallest = spec.meanshift.along_axes(MIN_CHUNK)  # planes that are segmented separately have no halo between them
+    axes = [axis for axis in range(3) if core.shape[axis] > max(smallest[axis], 1)]
+
+    def largest_window(axis: int) -> int:
+        return max(spec.boxes(half, spec.first_halo)[1].size for half in halve(core, axis))
+
+    return min(axes, key=largest_window, default=None)
+
+
+def _segment_piece(
+    backend: Backend, spec: RegionSpec, core: Box, read: Callable[[Box], Pixels], keep: bool, alone: bool = False
+) -> tuple[Fragments, np.ndarray | None]:
+    """Segment a core in one piece. The halo doubles until it is wide enough to be sure of the core's links."""
     halo = spec.first_halo
     while True:
         extended, window = spec.boxes(core, halo)
         pixels = read(window)
         if pixels.valid is not None and not pixels.valid[core.within(window).slices].any():
             return Fragments.masked(core.shape, spec.layout), None
-        boxes = ChunkBoxes(spec.shape, window, extended, core)
-        with backend.stream():
-            features = backend.features(pixels, spec.features)
-            filtered = backend.filter(features, extended.within(window), spec.meanshift)
-            links = backend.link(filtered, boxes, spec.meanshift)
-            if links is not None:
-                fragments = backend.label(features, filtered, links, boxes, spec.layout)
-                inner = (slice(None), *core.within(extended).slices)
-                return fragments, backend.to_host(filtered)[inner] if keep_filtered else None
+        with backend.stream(alone):
+            found = _run_steps(backend, spec, ChunkBoxes(spec.shape, window, extended, core), pixels, keep)
+        if found is not None:
+            return found
         halo = min(2 * halo, spec.meanshift.min_size + 1)
+
+
+def _run_steps(
+    backend: Backend, spec: RegionSpec, boxes: ChunkBoxes, pixels: Pixels, keep: bool
+) -> tuple[Fragments, np.ndarray | None] | None:
+    """Run the four steps on the device, and free its arrays on return. None if the halo is too narrow."""
+    features = backend.features(pixels, spec.features)
+    filtered = backend.filter(features, boxes.extended.within(boxes.window), spec.meanshift)
+    links = backend.link(filtered, boxes, spec.meanshift)
+    if links is None:
+        return None
+    fragments = backend.label(features, filtered, links, boxes, spec.layout)
+    return fragments, backend.to_host(filtered)[:, *boxes.inner.slices] if keep else None

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pipeline.base.geometry import Box
+from pipeline.base.geometry import Box, ceil_div
 from pipeline.base.jit import jit
 
 WORD = 32  # pixels in a word of `starts`
@@ -17,6 +17,12 @@ class RunLengths:
 
     starts: np.ndarray  # (z, y, word) of uint32: a set bit for each pixel that starts a run
     values: np.ndarray  # each run's value, in raster order
+
+    @classmethod
+    def encode(cls, labels: np.ndarray) -> "RunLengths":
+        """Encode (z, y, x) of int32 that are not negative."""
+        starts = np.zeros((*labels.shape[:2], ceil_div(labels.shape[2], WORD)), np.uint32)
+        return cls(starts, _encode(labels, starts))
 
     @cached_property
     def first_runs(self) -> np.ndarray:
@@ -45,6 +51,22 @@ class LabelledChunk:
     box: Box
     runs: RunLengths  # of fragment numbers
     labels: np.ndarray  # indexed by fragment number; entry 0, for masked pixels, is 0
+
+
+@jit
+def _encode(labels: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    values = np.empty(labels.size, np.uint32)
+    count = 0
+    for z in range(labels.shape[0]):
+        for y in range(labels.shape[1]):
+            previous = -1
+            for x in range(labels.shape[2]):
+                label = labels[z, y, x]
+                new = int((label != previous) | (x % WORD == 0))
+                starts[z, y, x // WORD] |= new << x % WORD
+                values[count] = previous = label
+                count += new
+    return values[:count].copy()
 
 
 @jit

@@ -1,21 +1,25 @@
 """The public functions that run the k-means and SVM kernels on arrays of points."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
 from pipeline.algorithms.backend import Backend
+from pipeline.algorithms.halves import halve
 from pipeline.algorithms.svm import Kernel
-from pipeline.api.array_kinds import like, on_gpu, to_host
-from pipeline.backends import get_backend
+from pipeline.api.array_kinds import callers_gpu, like, on_gpu, to_host
+from pipeline.backends import get_backend, on_cuda_gpu
 from pipeline.backends.gpu.arguments import Buffer
-from pipeline.base.device import DeviceChoice
+from pipeline.base.device import DeviceChoice, DeviceMemoryError
 from pipeline.base.errors import UserError
+from pipeline.base.geometry import Grid, vec
 from pipeline.config import validate
 from pipeline.config.compute import ComputeConfig
 from pipeline.config.learning import KernelSettings
 
-_PIECE = 2**26  # values of an array that are on the device at once
+_PIECE = 2**26  # the most values of an array that are on the device at once
 
 
 def nearest_centers(points: Any, centers: Any, device: DeviceChoice = "auto") -> tuple[Any, ...]:
@@ -31,14 +35,16 @@ def nearest_centers(points: Any, centers: Any, device: DeviceChoice = "auto") ->
     centers : array of shape (K, D)
         At least one centre. The time grows in proportion to K.
     device : {"auto", "cuda", "opencl", "cpu"}, optional
-        Where to compute. "auto" takes a GPU if there is one. Devices agree within rounding.
+        Where to compute. "auto" takes a GPU if there is one. CUDA uses the GPU that holds `points`, or else CuPy's
+        current one. Devices agree within rounding.
 
     Returns
     -------
     labels : array of shape (N,) and type int32
         The row of `centers` that is nearest to each point.
     distances : array of shape (N,) and type float32 or float64
-        The squared distance from that centre. Both results are CuPy arrays if `points` is one, else NumPy arrays.
+        The squared distance from that centre. Both results are CuPy arrays on the same GPU if `points` is one, else
+        NumPy arrays.
 
     References
     ----------
@@ -56,22 +62,18 @@ def nearest_centers(points: Any, centers: Any, device: DeviceChoice = "auto") ->
     >>> distances
     array([ 1.,  5., 25.], dtype=float32)
     """
-    backend = _backend(device)
-    in_place = on_gpu(points) and backend.device.kind == "cuda" and points.device.id == 0 and len(points) < 2**30
-    rows, centres = _matrices(points=points if in_place else to_host(points), centers=to_host(centers))
-    if not len(centres):
-        raise UserError("centers is empty")
-    if in_place:
-        with backend.stream():
-            found = backend.nearest(Buffer(rows, rows.shape, rows.dtype), centres, planar=False)
-        return tuple(buffer.memory[: len(rows) * buffer.dtype.itemsize].view(buffer.dtype) for buffer in found)
-    step = max(_PIECE // rows.shape[1], 1)
-    labels, distances = np.empty(len(rows), np.int32), np.empty(len(rows), rows.dtype)
-    for start in range(0, len(rows), step):
-        piece = slice(start, start + step)
-        with backend.stream():
-            found = backend.nearest(backend.to_device(rows[piece]), centres, planar=False)
-            labels[piece], distances[piece] = map(backend.to_host, found)
+    with _backend_for(points, device) as backend:
+        if on_gpu(points) and backend.device.kind == "cuda" and points.ndim == 2 and len(points) < 2**30:
+            with suppress(DeviceMemoryError, MemoryError):  # smaller pieces may still fit
+                return _nearest_in_place(backend, *_points_and_centres(points, centers))
+        rows, centres = _points_and_centres(to_host(points), centers)
+        labels, distances = np.empty(len(rows), np.int32), np.empty(len(rows), rows.dtype)
+
+        def compute(down: slice, _: slice) -> None:
+            found = backend.nearest(backend.to_device(rows[down]), centres, planar=False)
+            labels[down], distances[down] = map(backend.to_host, found)
+
+        _in_pieces(backend, compute, (len(rows), 1), (max(_PIECE // rows.shape[1], 1), 1))
     return like(points, labels), like(points, distances)
 
 
@@ -107,12 +109,14 @@ def kernel_matrix(
     degree : int, optional
         The power of "poly". A higher value allows more curved boundaries between classes.
     device : {"auto", "cuda", "opencl", "cpu"}, optional
-        Where to compute. "auto" takes a GPU if there is one. Devices agree within rounding.
+        Where to compute. "auto" takes a GPU if there is one. CUDA uses the GPU that holds `a`, or else CuPy's current
+        one. Devices agree within rounding.
 
     Returns
     -------
     matrix : array of shape (N, M) and type float32 or float64
-        A CuPy array if `a` is one, else a NumPy array. An overflow is clamped to the type's largest finite value.
+        A CuPy array on the same GPU if `a` is one, else a NumPy array. An overflow is clamped to the type's largest
+        finite value.
 
     References
     ----------
@@ -134,20 +138,55 @@ def kernel_matrix(
     settings = validate(KernelSettings, {"kernel": kernel, "gamma": gamma, "coef0": coef0, "degree": degree})
     formula = Kernel(settings.kernel, settings.gamma, settings.coef0, settings.degree)
     rows, columns = _matrices(a=to_host(a), b=to_host(b))
-    backend, features = _backend(device), rows.shape[1]
-    width = max(min(len(columns), _PIECE // features), 1)
-    height = max(_PIECE // max(width, features), 1)
+    width = max(min(len(columns), _PIECE // rows.shape[1]), 1)
+    height = max(_PIECE // max(width, rows.shape[1]), 1)
     matrix = np.empty((len(rows), len(columns)), rows.dtype)
-    for top in range(0, len(rows), height):
-        for left in range(0, len(columns), width):
-            down, across = slice(top, top + height), slice(left, left + width)
-            with backend.stream():
-                matrix[down, across] = backend.kernel_matrix(rows[down], columns[across], formula)
+    with _backend_for(a, device) as backend:
+
+        def compute(down: slice, across: slice) -> None:
+            matrix[down, across] = backend.kernel_matrix(rows[down], columns[across], formula)
+
+        _in_pieces(backend, compute, matrix.shape, (height, width))
     return like(a, matrix)
 
 
-def _backend(device: DeviceChoice) -> Backend:
-    return get_backend(validate(ComputeConfig, {"device": device}).device)
+@contextmanager
+def _backend_for(array: Any, device: DeviceChoice) -> Iterator[Backend]:
+    """The back end of a call. With CUDA it is on the caller's GPU."""
+    choice = validate(ComputeConfig, {"device": device}).device
+    with callers_gpu(array, choice) as gpu:
+        yield get_backend(on_cuda_gpu(choice, gpu))
+
+
+def _in_pieces(
+    backend: Backend, compute: Callable[[slice, slice], None], shape: tuple[int, ...], piece: tuple[int, int]
+) -> None:
+    """Call `compute` in a stream for the rows and columns of each piece. A piece that does not fit is halved."""
+    grid = Grid(vec(shape), vec(piece))
+    waiting = [grid.box(index) for index in reversed(range(len(grid)))]
+    while waiting:
+        box = waiting.pop()
+        try:
+            with backend.stream(alone=box.size == 1):
+                compute(*box.slices[1:])
+        except DeviceMemoryError:
+            if box.size == 1:
+                raise
+            waiting += reversed(halve(box, int(np.argmax(box.shape))))
+
+
+def _nearest_in_place(backend: Backend, rows: Any, centres: np.ndarray) -> tuple[Any, ...]:
+    """`nearest_centers` of a CuPy array on the back end's own GPU, with no copy to the host."""
+    with backend.stream():
+        found = backend.nearest(Buffer(rows, rows.shape, rows.dtype), centres, planar=False)
+    return tuple(buffer.memory[: len(rows) * buffer.dtype.itemsize].view(buffer.dtype) for buffer in found)
+
+
+def _points_and_centres(points: Any, centers: Any) -> list[np.ndarray]:
+    matrices = _matrices(points=points, centers=to_host(centers))
+    if not len(matrices[1]):
+        raise UserError("centers is empty")
+    return matrices
 
 
 def _matrices(**arrays: Any) -> list[np.ndarray]:

@@ -1,11 +1,13 @@
 """Segment an array from Python, with no config and no result folder."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from pipeline.api.array_kinds import like, to_host
+from pipeline.api.array_kinds import callers_gpu, like, to_host
+from pipeline.backends import on_cuda_gpu
 from pipeline.base.device import DeviceChoice
 from pipeline.base.errors import UserError
 from pipeline.cluster.executor import ThreadExecutor
@@ -55,13 +57,14 @@ def segment(
         The size of the boxes that are segmented one at a time: one length, or one for each spatial axis. A higher
         value takes more memory, and repeats less work at their borders. It does not change the labels.
     device : {"auto", "cuda", "opencl", "cpu"}, optional
-        Where to compute. "auto" takes a GPU if there is one. It does not change the labels.
+        Where to compute. "auto" takes a GPU if there is one. CUDA uses the GPU that holds `image`, or else CuPy's
+        current one. The device does not change the labels.
 
     Returns
     -------
     labels : array of shape ([Z,] Y, X) and type uint32
         Each pixel's region, numbered from 1 in raster order of the regions' first pixels, and 0 where masked. The type
-        is uint64 if the count needs it. It is a CuPy array if `image` is one, else a NumPy array.
+        is uint64 if the count needs it. It is a CuPy array on the same GPU if `image` is one, else a NumPy array.
 
     See Also
     --------
@@ -103,13 +106,22 @@ def segment(
     compute = validate(ComputeConfig, {"chunk": chunk, "device": device})
     image = image if hasattr(image, "shape") else np.asarray(image)
     axes = _axes(len(image.shape), channel_axis)
-    source = Image(array_raster("the image", image, axes, to_host), Selection())
+    with callers_gpu(image, compute.device) as gpu:
+        source = Image(array_raster("the image", image, axes, partial(to_host, gpu=gpu)), Selection())
+        labels = _label(source, meanshift, compute.chunk, on_cuda_gpu(compute.device, gpu))
+    labels = labels.reshape([length for axis, length in zip(axes, image.shape, strict=True) if axis != "c"])
+    return like(image, labels)
 
+
+def _label(
+    source: Image, meanshift: MeanShiftConfig, chunk: str | int | tuple[int, ...], device: DeviceChoice
+) -> np.ndarray:
+    """The labels as (z, y, x), from the stages of a run on this process's threads."""
     scaling = choose_scaling(source, FeaturesConfig())
     spec = make_region_spec(source.info, scaling, meanshift)
-    cell = choose_chunk(compute.chunk, Costs(source.info, spec), source.tile, ThreadExecutor().hardware(compute.device))
+    cell = choose_chunk(chunk, Costs(source.info, spec), source.tile, ThreadExecutor().hardware(device))
     plan = Plan(source.info, scaling, spec, cell)
-    with temporary_runner(source, plan, compute.device) as runner:
+    with temporary_runner(source, plan, device) as runner:
         labels = np.empty(plan.image.shape, label_dtype(find_regions(runner, table=False)))
 
         def paint(context: TaskContext, index: int) -> None:
@@ -118,8 +130,7 @@ def segment(
 
         for _ in runner.each("paint", paint, range(len(plan.chunks))):
             pass
-    labels = labels.reshape([length for axis, length in zip(axes, image.shape, strict=True) if axis != "c"])
-    return like(image, labels)
+    return labels
 
 
 def _axes(ndim: int, channel_axis: int | None) -> str:

@@ -4,7 +4,7 @@ import dataclasses
 import shutil
 import threading
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from pipeline.base.device import AbsentError, DeviceChoice, DeviceKind, UnavailableError
 from pipeline.base.errors import SetupError
@@ -21,22 +21,32 @@ def get_backend(choice: DeviceChoice) -> "Backend":
         return _choose(choice)
 
 
+def on_cuda_gpu(choice: DeviceChoice, gpu: int) -> DeviceChoice:
+    """A choice under which `get_backend` takes the CUDA GPU with this number, such as `cuda:1`, and not the first.
+
+    It is for the threads of this process. A config cannot hold it, and a worker sees only its own GPU.
+    """
+    return cast(DeviceChoice, f"{choice}:{gpu}") if gpu and choice in ("auto", "cuda") else choice
+
+
 def why_unavailable(kind: DeviceKind) -> str | None:
     """Why this process cannot use a kind of device, or None if it can."""
     try:
         with _OPENING:
-            _open(kind, gpu_only=False)
+            _open(kind, gpu_only=False, cuda_gpu=0)
     except UnavailableError as error:
         return str(error)
     return None
 
 
 @cache
-def _choose(choice: DeviceChoice) -> "Backend":
+def _choose(numbered: str) -> "Backend":
+    choice, _, number = numbered.partition(":")
     errors: list[UnavailableError] = []
     for kind in ("cuda", "opencl", "cpu") if choice == "auto" else (choice,):
         try:
-            backend = _open(kind, gpu_only=choice == "auto" and kind == "opencl")
+            gpu_only, cuda_gpu = choice == "auto" and kind == "opencl", int(number or 0) if kind == "cuda" else 0
+            backend = _open(kind, gpu_only=gpu_only, cuda_gpu=cuda_gpu)
         except UnavailableError as error:
             errors.append(error)
         else:
@@ -47,8 +57,8 @@ def _choose(choice: DeviceChoice) -> "Backend":
 
 
 @cache
-def _open(kind: str, gpu_only: bool) -> "Backend":
-    """Each kind's libraries are imported here: they are slow to load, and those of GPUs are optional."""
+def _open(kind: str, gpu_only: bool, cuda_gpu: int) -> "Backend":
+    """Open one device. Its libraries are imported here: they are slow to load, and those of GPUs are optional."""
     if kind == "cpu":
         from pipeline.backends.cpu import CpuBackend
 
@@ -60,10 +70,10 @@ def _open(kind: str, gpu_only: bool) -> "Backend":
         try:
             from pipeline.backends.gpu.cuda import CudaRuntime
 
-            return GpuBackend(CudaRuntime())
+            return GpuBackend(CudaRuntime(cuda_gpu))
         except ImportError as error:
             raise failure(f"CuPy is missing ({error}): install the cuda12 or cuda13 extra") from error
-        except UnavailableError as error:
+        except AbsentError as error:
             raise failure(str(error)) from error
     try:
         from pipeline.backends.gpu.opencl import OpenClRuntime

@@ -33,7 +33,7 @@ class CpuBackend:
     def host_array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         return np.empty(shape, dtype)
 
-    def stream(self) -> AbstractContextManager[object]:
+    def stream(self, alone: bool = False) -> AbstractContextManager[object]:
         return nullcontext()
 
     def to_device(self, array: np.ndarray) -> np.ndarray:

@@ -3,10 +3,9 @@
 import numpy as np
 
 from pipeline.algorithms.backend import ChunkBoxes, Features, Fragments
-from pipeline.algorithms.run_lengths import WORD, RunLengths
+from pipeline.algorithms.run_lengths import RunLengths
 from pipeline.algorithms.sums import LIMB_BITS, SumLayout
 from pipeline.backends.cpu.links import components
-from pipeline.base.geometry import ceil_div
 from pipeline.base.jit import jit
 
 _LIMB = 2**LIMB_BITS - 1
@@ -18,8 +17,7 @@ def label_core(
     """Label the core's fragments, and add up their pixels."""
     core, inner = boxes.core, boxes.inner
     labels, count = components(filtered[0], links, inner)
-    starts = np.zeros((*core.shape[:2], ceil_div(core.shape[2], WORD)), np.uint32)
-    runs = RunLengths(starts, _encode(labels, starts))
+    runs = RunLengths.encode(labels)
 
     firsts, sums = np.empty(count, np.int64), np.zeros((count, layout.width), np.int64)
     _add_places(labels, core.start, boxes.image, layout.ndim, layout.lowest_at, firsts, sums)
@@ -41,22 +39,6 @@ def label_core(
         for axis, layer in enumerate(last_layers)
     )
     return Fragments(runs, firsts, sums, tuple(crossings))
-
-
-@jit
-def _encode(labels: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    values = np.empty(labels.size, np.uint32)
-    count = 0
-    for z in range(labels.shape[0]):
-        for y in range(labels.shape[1]):
-            previous = -1
-            for x in range(labels.shape[2]):
-                label = labels[z, y, x]
-                new = int((label != previous) | (x % WORD == 0))
-                starts[z, y, x // WORD] |= new << x % WORD
-                values[count] = previous = label
-                count += new
-    return values[:count].copy()
 
 
 @jit

@@ -11,10 +11,17 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.tools
 
-from pipeline.backends.gpu.runtime import Capabilities, Program, Runtime, out_of_memory, streams_for
+from pipeline.backends.gpu.runtime import Capabilities, Program, Runtime, streams_for
 from pipeline.base.device import OPENCL_DEVICE, AbsentError, Device, UnavailableError
 
 _ATOMICS = ("cl_khr_int64_base_atomics", "cl_khr_int64_extended_atomics")
+# Drivers differ in how they report a lack of memory, and many allocate late: at a launch, a copy or the final wait.
+_OUT_OF_MEMORY = (
+    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
+    cl.status_code.OUT_OF_RESOURCES,
+    cl.status_code.OUT_OF_HOST_MEMORY,  # an integrated GPU shares the host's
+    cl.status_code.INVALID_BUFFER_SIZE,  # one buffer is past the device's largest
+)
 
 
 def list_devices(gpu_only: bool) -> list[Any]:
@@ -28,6 +35,8 @@ def list_devices(gpu_only: bool) -> list[Any]:
 
 
 class OpenClRuntime(Runtime):
+    """`Runtime` for one OpenCL device: the first, or the one that the variable `OPENCL_DEVICE` numbers."""
+
     def __init__(self, gpu_only: bool) -> None:
         devices = list_devices(gpu_only)
         if not devices:
@@ -39,7 +48,10 @@ class OpenClRuntime(Runtime):
         self._nvidia_ptx = 0
         if "cl_nv_device_attribute_query" in extensions:
             self._nvidia_ptx = 10 * chosen.compute_capability_major_nv + chosen.compute_capability_minor_nv
-        self._context = cl.Context([chosen])
+        try:
+            self._context = cl.Context([chosen])
+        except cl.Error as error:
+            raise UnavailableError(f"the OpenCL device {name} is busy, or cannot be opened ({error})") from error
         self._current = threading.local()
         self._launching = threading.Lock()  # a kernel object holds its arguments until it is queued
 
@@ -51,20 +63,25 @@ class OpenClRuntime(Runtime):
             processors=chosen.max_compute_units,
             doubles="cl_khr_fp64" in extensions,
         )
-        # A pool for each queue: memory that is given back while its kernels still run is safe to reuse only in order.
+        # A pool for each stream: memory that is freed while its kernels still run is safe to reuse only in their queue.
         queues = [cl.CommandQueue(self._context) for _ in range(device.streams)]
-        pools = [pyopencl.tools.MemoryPool(pyopencl.tools.ImmediateAllocator(queue)) for queue in queues]
-        super().__init__(device, capabilities, list(zip(queues, pools, strict=True)))
+        self._pools = [pyopencl.tools.MemoryPool(pyopencl.tools.ImmediateAllocator(queue)) for queue in queues]
+        super().__init__(device, capabilities, list(zip(queues, self._pools, strict=True)))
 
     @contextmanager
-    def _using(self, queue: Any) -> Iterator[None]:
-        self._current.queue, self._current.pool = queue
+    def _using(self, stream: Any) -> Iterator[None]:
+        self._current.queue, self._current.pool = stream
         try:
             yield
-        except cl.MemoryError as error:
-            raise out_of_memory(self.device) from error
         finally:
             self._current.queue.finish()
+
+    def _is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, cl.Error) and getattr(error, "code", None) in _OUT_OF_MEMORY
+
+    def _free_cached(self) -> None:
+        for pool in self._pools:
+            pool.free_held()
 
     def _compile(self, program: Program) -> Any:
         with warnings.catch_warnings():

@@ -4,7 +4,7 @@ import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from queue import LifoQueue
 from typing import Any
@@ -61,16 +61,37 @@ class Runtime(ABC):
         self._kernels: dict[tuple[Program, str], tuple[Any, Signature]] = {}
         self._modules: dict[Program, Any] = {}
         self._compiling = threading.Lock()
+        self._collecting = threading.Lock()  # two threads that each held some streams would wait for each other
+        self._thread = threading.local()
 
     @contextmanager
-    def stream(self) -> Iterator[None]:
-        """Hold one of the device's streams. There are few, which bounds the device memory that is in use at once."""
-        stream = self._idle.get()
+    def stream(self, alone: bool = False) -> Iterator[None]:
+        """Hold one of the device's streams. There are few, which bounds the device memory that is in use at once.
+
+        With `alone`, wait until all are free and hold them all. Running out of memory raises `DeviceMemoryError`.
+        """
+        held = []
         try:
-            with self._using(stream):
+            with self._collecting if alone else nullcontext():
+                for _ in range(self.device.streams if alone else 1):
+                    held.append(self._idle.get())
+            with self._using(held[0]):
+                # Only now are the failed attempt's arrays back in the pool.
+                if alone or getattr(self._thread, "ran_out", False):
+                    self._thread.ran_out = False
+                    self._free_cached()
                 yield
+        except Exception as error:
+            if not self._is_out_of_memory(error):
+                raise
+            self._thread.ran_out = True
+            raise DeviceMemoryError(
+                f"{self.device.name} has too little free memory ({error}): "
+                "stop other programs that use it, or choose the device cpu"
+            ) from error
         finally:
-            self._idle.put(stream)
+            for stream in reversed(held):
+                self._idle.put(stream)
 
     def program(self, *files: str, threads: int = 256, shared_bytes: int = 0, **defines: object) -> Program:
         """A program of source files and constants. It is compiled at its first launch."""
@@ -126,7 +147,15 @@ class Runtime(ABC):
         return np.empty(shape, dtype)
 
     @abstractmethod
-    def _using(self, stream: Any) -> AbstractContextManager[object]: ...
+    def _using(self, stream: Any) -> AbstractContextManager[object]:
+        """Make a stream this thread's current one, and wait for its work at the end."""
+
+    @abstractmethod
+    def _is_out_of_memory(self, error: Exception) -> bool: ...
+
+    @abstractmethod
+    def _free_cached(self) -> None:
+        """Give the pools' unused blocks back to the driver."""
 
     @abstractmethod
     def _compile(self, program: Program) -> Any: ...
@@ -156,10 +185,6 @@ def streams_for(memory: int) -> int:
     Two keep a GPU busy while one waits for the host. A third helps where there is room.
     """
     return 3 if memory >= 24 * 2**30 else 2
-
-
-def out_of_memory(device: Device) -> DeviceMemoryError:
-    return DeviceMemoryError(f"a chunk does not fit the memory of {device.name}: lower compute.chunk")
 
 
 def _bytes(shape: tuple[int, ...], dtype: np.dtype) -> int:
