@@ -18,6 +18,7 @@ def vec(values: Iterable[int], fill: int = 1) -> Vec:
 
 
 def ceil_div(a: int, b: int) -> int:
+    """The quotient, rounded up."""
     return -(-a // b)
 
 
@@ -30,6 +31,7 @@ class Box:
 
     @classmethod
     def of(cls, shape: Iterable[int]) -> "Box":
+        """The box of a whole array."""
         return cls((0, 0, 0), vec(shape))
 
     @property
@@ -49,12 +51,14 @@ class Box:
         return Box(vec(map(max, self.start, other.start)), vec(map(min, self.stop, other.stop)))
 
     def grow(self, margin: Vec) -> "Box":
+        """This box with a margin on every side."""
         return Box(
             vec(a - m for a, m in zip(self.start, margin, strict=True)),
             vec(b + m for b, m in zip(self.stop, margin, strict=True)),
         )
 
     def shift(self, offset: Iterable[int]) -> "Box":
+        """This box, moved."""
         z, y, x = offset
         (z0, y0, x0), (z1, y1, x1) = self.start, self.stop
         return Box((z0 + z, y0 + y, x0 + x), (z1 + z, y1 + y, x1 + x))
@@ -64,7 +68,7 @@ class Box:
         return self.shift(-a for a in outer.start)
 
     def section(self, axis: int, position: int) -> "Box":
-        """The slice of this box, one pixel thick, at `position` along `axis`."""
+        """The cross-section of this box, one pixel thick, at `position` along `axis`."""
         return Box(
             vec(position if a == axis else self.start[a] for a in range(3)),
             vec(position + 1 if a == axis else self.stop[a] for a in range(3)),
@@ -80,6 +84,7 @@ class Grid:
 
     @cached_property
     def counts(self) -> Vec:
+        """The number of cells along each axis."""
         return vec(map(ceil_div, self.shape, self.cell))
 
     @cached_property
@@ -91,13 +96,16 @@ class Grid:
         return math.prod(self.counts)
 
     def position(self, index: int) -> Vec:
+        """A cell's place along each axis."""
         return vec(index // stride % count for stride, count in zip(self.strides, self.counts, strict=True))
 
     def box(self, index: int) -> Box:
+        """A cell's pixels."""
         start = (p * c for p, c in zip(self.position(index), self.cell, strict=True))
         return Box.of(self.cell).shift(start) & Box.of(self.shape)
 
     def overlapping(self, box: Box) -> Iterator[int]:
+        """The cells that a box meets, in raster order."""
         spans = (range(a // c, ceil_div(b, c)) for a, b, c in zip(box.start, box.stop, self.cell, strict=True))
         for z, y, x in itertools.product(*spans):
             yield z * self.strides[0] + y * self.strides[1] + x

@@ -13,7 +13,7 @@ _LINE_EVERY = 10  # seconds
 
 
 class Progress:
-    """It shows when the `pipeline` logger takes INFO, which the command line turns on."""
+    """The progress of one stage. It is shown if the `pipeline` logger takes INFO, as on the command line."""
 
     def __init__(self, stage: str, total: int, unit: str) -> None:
         self._stage, self._total, self._unit = stage, total, unit
@@ -31,6 +31,7 @@ class Progress:
             self._bar.close()
 
     def advance(self, amount: int) -> None:
+        """Count so many more units as done."""
         self._done += amount
         now = time.monotonic()
         if self._bar is not None:

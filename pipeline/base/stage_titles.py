@@ -6,6 +6,8 @@ cuts it off.
 
 _TITLES = {
     "probe": "find devices",
+    "resume": "check finished",
+    "check": "check result",
     "stitch": "stitch chunks",
     "merge": "merge regions",
     "number": "number regions",

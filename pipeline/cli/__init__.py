@@ -21,6 +21,7 @@ class _Formatter(logging.Formatter):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
     parser = argparse.ArgumentParser(
         prog="seamfree", description="Segment images far larger than memory, with no seams."
     )
@@ -55,7 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def entry() -> None:
-    """`main` as a process. Looking for garbage among the libraries would slow its start and its exit."""
+    """Run `main` as a process. The garbage collector is held back, since it would slow the start and the exit."""
     gc.set_threshold(100_000)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     status = main()

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
 
 
 def add_config_options(parser: argparse.ArgumentParser) -> None:
+    """Add the config's path, and the options that change its keys."""
     parser.add_argument("config", metavar="CONFIG", help="a YAML file, such as configs/slide.yaml")
     parser.add_argument("--input", metavar="PATH", help="in place of input.path")
     parser.add_argument("--output", metavar="DIR", help="in place of output.path")
@@ -17,6 +18,7 @@ def add_config_options(parser: argparse.ArgumentParser) -> None:
 
 
 def overrides_from(options: argparse.Namespace) -> list[tuple[str, Any]]:
+    """The keys that the options change, with their values."""
     from pipeline.config.load import parse_setting
 
     paths = [
@@ -28,6 +30,7 @@ def overrides_from(options: argparse.Namespace) -> list[tuple[str, Any]]:
 
 
 def config_from(options: argparse.Namespace) -> "Config":
+    """The config, with those changes."""
     from pipeline.config import load_config
 
     return load_config(options.config, overrides_from(options))

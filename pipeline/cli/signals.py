@@ -10,6 +10,8 @@ _POSIX = hasattr(signal, "setitimer")
 
 
 class Signalled(BaseException):
+    """A signal has asked the command to stop."""
+
     def __init__(self, number: int) -> None:
         self.number = signal.Signals(number)
 
@@ -23,7 +25,7 @@ def _unwinding() -> bool:
 
 @contextmanager
 def signals_as_errors() -> Iterator[None]:
-    """An import or a finalizer can swallow the exception or turn it into another, so it is raised until it arrives."""
+    """Raise `Signalled` in the block on a signal, and again every half second in case a library swallows it."""
     received: list[int] = []
 
     def insist(*_: object) -> None:

@@ -1,4 +1,4 @@
-"""The part of a layer that is exported: its pixels, its rows of the table, and where it lies."""
+"""The cutout, which is the box of a layer that is exported: its pixels, its rows of the table, and where it lies."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -23,6 +23,8 @@ _HELD_BYTES = 2**28
 
 @dataclass(frozen=True)
 class Options:
+    """The options of `seamfree export`."""
+
     roi: dict[str, tuple[int, int]] = field(default_factory=dict)  # in level-0 pixels of the uncropped image
     min_area: int = 0  # this and the next two are in pixels of the result
     min_hole: int = 0
@@ -32,6 +34,8 @@ class Options:
 
 
 class Cutout:
+    """What an export reads. `each` is a thread pool's map."""
+
     def __init__(self, result: Result, layer: Layer, options: Options, each: Callable[..., Any]) -> None:
         self.labels = LayerReader(result.layer_folder(layer.name), files=result.files)
         self.result, self.layer, self.options, self._each = result, layer, options, each
@@ -55,7 +59,7 @@ class Cutout:
 
     @property
     def transform(self) -> np.ndarray:
-        """From (column, row, 1) of the box's pixel corners to (x, y): on the map, or else in level-0 pixels."""
+        """The matrix from (column, row, 1) of the box to (x, y): on the map, or else in level-0 pixels."""
         (_, top, left), (_, down, across) = self.image.origin, self.downsample
         whole = np.reshape(self.image.transform or (across, 0, left * across, 0, down, top * down), (2, 3))
         return whole @ [[1, 0, self.box.start[2]], [0, 1, self.box.start[1]], [0, 0, 1]]
@@ -66,11 +70,12 @@ class Cutout:
 
     @cached_property
     def rows(self) -> Rows:
+        """The layer's table."""
         return Rows(self.layer.table_path(self.result.path), self._each, self.result.files)
 
     @property
     def row_filter(self) -> Any:
-        """The regions that are large enough, and whose bounding box meets the roi."""
+        """A filter for the rows that are large enough, and whose bounding box meets the roi."""
         from pyarrow.compute import field as column
 
         chosen = column("size") >= self.options.min_area

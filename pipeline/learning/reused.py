@@ -20,7 +20,7 @@ _LARGEST_PROBE = 2**22  # pixels in the box of one
 
 @dataclass(frozen=True)
 class ReusedRegions:
-    """How the regions of `regions_from` were made."""
+    """The regions of `regions_from`, and the settings that made them."""
 
     segmentation: Segmentation
     regions: int
@@ -29,6 +29,7 @@ class ReusedRegions:
 
     @classmethod
     def open(cls, config: Config) -> "ReusedRegions":
+        """Those that a config names."""
         result = Result(config.inputs["regions_from"])
         record, segmentation = result.record, Segmentation(result.path)
         if record.regions is None:

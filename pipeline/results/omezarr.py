@@ -29,6 +29,8 @@ ReadBox = Callable[[Box], np.ndarray]  # gives (channel, z, y, x)
 
 @dataclass(frozen=True)
 class Level:
+    """One level of a layer's pyramid."""
+
     step: Vec  # its pixel i is pixel i * step of level 0
     shape: Vec
     shard: Vec  # what one task writes
@@ -40,12 +42,14 @@ class Level:
 
     @property
     def tiles(self) -> Grid:
-        """Those of one shard."""
+        """The grid of tiles in one shard."""
         return Grid(self.shard, self.tile)
 
 
 @dataclass(frozen=True)
 class LayerWriter:
+    """The layout of an OME-Zarr image, and the methods that write its shards."""
+
     path: Path
     image: ImageInfo
     dtype: str
@@ -55,6 +59,7 @@ class LayerWriter:
 
     @cached_property
     def levels(self) -> list[Level]:
+        """The pyramid, from the finest level."""
         shape, flat = self.image.shape, self.image.ndim == 2
         block = self.block or SHARDS[self.image.ndim]
         tile = (1, 512, 512) if flat else (64, 64, 64)
@@ -157,4 +162,5 @@ class LayerWriter:
 
 
 def reader_of(pixels: np.ndarray, held: Box) -> ReadBox:
+    """A reader of (channel, z, y, x) pixels that fill the box `held`."""
     return lambda box: pixels[(slice(None), *box.within(held).slices)]

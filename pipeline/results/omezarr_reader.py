@@ -17,7 +17,7 @@ from pipeline.results.omezarr import ABSENT
 
 
 class LayerReader:
-    """One level of a layer; -1 is the coarsest. Its pixel i is pixel i * step of level 0."""
+    """Reads one level of a label layer; -1 is the coarsest. Its pixel i is pixel i * step of level 0."""
 
     def __init__(self, path: Path, level: int = 0, files: Manifest | None = None) -> None:
         """With `files`, each file is checked against them before it is read."""
