@@ -20,7 +20,7 @@ cluster:
   gpus: 1              # for each job, as are the next three
   cores: 8
   memory: 16GB
-  walltime: "01:00:00"
+  walltime: "01:00:00" # a job that reaches it is replaced
   queue: null          # the partition
   account: null
   interface: null      # a network that all nodes share, such as ib0

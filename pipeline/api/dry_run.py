@@ -15,8 +15,6 @@ from pipeline.plan import make_plan
 from pipeline.plan.describe import describe_costs, describe_device, describe_grid
 from pipeline.sources import FileSource
 
-_SUBMITTED = ("slurm", "pbs", "sge", "lsf")
-
 
 def describe_run(config: Config, shard: tuple[int, int] | None = None) -> Iterator[str]:
     """Lines that give each input's plan and costs, and the job script if the run would submit jobs."""
@@ -30,22 +28,23 @@ def describe_run(config: Config, shard: tuple[int, int] | None = None) -> Iterat
         yield describe_device(hardware)
         yield from describe_grid(plan)
         yield from describe_costs(plan, hardware, config.output.filtered)
-    if config.cluster.kind in _SUBMITTED:
-        from pipeline.cluster.jobs import make_job
+    if config.cluster.submits_jobs:
+        from pipeline.cluster.job_script import make_job, warn_of_ambiguous_walltime
 
+        warn_of_ambiguous_walltime(config.cluster)
         yield f"jobs: {config.cluster.jobs} of\n{make_job(config.cluster, 'NODE_SPEC').job_script()}"
 
 
 def _hardware(config: Config, pixels: int) -> Hardware:
     """The hardware to plan for: this machine's, or what the config requests for each job."""
     cluster = config.cluster
-    if cluster.kind in _SUBMITTED:
-        per_job = max(cluster.gpus, 1)
-        device = (
-            Device("cuda", "a GPU (assumed to have 16 GB)", 16 * 10**9, 2)
-            if cluster.gpus
-            else Device("cpu", "the job's")
-        )
-        memory = parse_bytes(cluster.memory) // per_job
-        return Hardware(device, max(cluster.cores // per_job, 1), memory, cluster.jobs * per_job)
+    if cluster.submits_jobs:
+        choice, gpus = config.compute.device, 0 if config.compute.device == "cpu" else cluster.gpus
+        per_job = max(gpus, 1) if config.compute.workers == "auto" else config.compute.workers
+        threads = max(cluster.cores // per_job, 1) if config.compute.threads == "auto" else config.compute.threads
+        device = Device("cpu", "the job's")
+        if gpus:
+            share = 16 * 10**9 // math.ceil(per_job / gpus)
+            device = Device("opencl" if choice == "opencl" else "cuda", "a GPU (assumed to have 16 GB)", share, 2)
+        return Hardware(device, threads, parse_bytes(cluster.memory) // per_job, cluster.jobs * per_job)
     return plan_workers(config.compute, pixels >= LARGE)[0].hardware(get_backend(config.compute.device).device)

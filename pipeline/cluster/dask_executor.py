@@ -1,127 +1,126 @@
 """Run tasks on a Dask cluster."""
 
-import dataclasses
+import asyncio
+import concurrent.futures
 import itertools
 import queue
-import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from distributed import Client, Future, KilledWorker
 
 from pipeline.base.device import DeviceChoice, Hardware
-from pipeline.base.errors import RunError, SetupError, UserError
+from pipeline.base.errors import RunError
 from pipeline.base.stage_titles import title
+from pipeline.cluster.dask_setup import ALLOWED_CRASHES
 from pipeline.cluster.launch import Launcher
-from pipeline.cluster.worker import probe, run_task
+from pipeline.cluster.pool import CHECK_SECONDS, WorkerPool
+from pipeline.cluster.roster import Roster
+from pipeline.cluster.worker import Failure, Unfit, run_task
 
 SENT_AT_ONCE = 1024  # tasks that are sent to the scheduler together; at most twice as many are unfinished
+_RUN_AGAIN = object()  # in place of a result
+
+
+@dataclass(frozen=True)
+class _Task:
+    item: Any
+    crashes_before: int  # `Roster.crashes` when it was first sent
 
 
 class DaskExecutor:
-    """An `Executor` whose tasks run on a Dask cluster."""
+    """An `Executor` whose tasks run on a Dask cluster. An external cluster has no `roster`."""
 
-    def __init__(self, client: Client, launcher: Launcher | None, timeout: float) -> None:
+    def __init__(self, client: Client, launcher: Launcher | None, roster: Roster | None, timeout: float) -> None:
         self.client = client
-        self._launcher, self._timeout = launcher, timeout
+        self._roster = roster or Roster()
+        self._pool = WorkerPool(client, launcher, roster, timeout)
+        self._loses_nodes = launcher is not None and launcher.remote
 
     def hardware(self, choice: DeviceChoice) -> Hardware:
-        """What a worker has. It waits for the first node, and counts other nodes as having as many workers."""
-        [(_, found)] = self.map("probe", probe, choice, [None])
-        deadline = time.monotonic() + 30
-        while (present := self._count_workers()) < found.workers and time.monotonic() < deadline:
-            time.sleep(0.02)
-        expected = found.workers * self._launcher.nodes if self._launcher else present
-        return dataclasses.replace(found, workers=expected)
+        """The least that any connected worker has. From now on, a worker without this kind of device gets no tasks."""
+        return self._pool.hardware(choice)
 
     def map(
         self, stage: str, task: Callable[[Any, Any], Any], context: Any, items: Sequence[Any]
     ) -> Iterator[tuple[Any, Any]]:
-        call, token = partial(_guarded, task, context), uuid.uuid4().hex
-        waiting = enumerate(items)
-        running: dict[Future, Any] = {}
+        call = partial(run_task, self._pool.gpu_kind, task, context)
+        name, numbers = f"{title(stage)}-{uuid.uuid4().hex}", itertools.count()  # the dashboard groups tasks by name
+        waiting = (_Task(item, self._roster.crashes) for item in items)
+        again: list[_Task] = []
+        running: dict[Future, _Task] = {}
         finished: queue.SimpleQueue[Future] = queue.SimpleQueue()
-        shown: deque[Future] = deque(maxlen=16 * SENT_AT_ONCE)  # the dashboard counts only tasks with a future
+        shown: deque[Future] = deque(maxlen=16 * SENT_AT_ONCE)  # the dashboard counts only tasks that have a future
+
+        def send(tasks: list[_Task], workers: list[str] | None) -> None:
+            keys = [(name, next(numbers)) for _ in tasks]
+            where: dict[str, Any] = {"workers": workers, "allow_other_workers": True} if workers else {}
+            futures = self.client.map(call, [task.item for task in tasks], key=keys, pure=False, **where)
+            for future, task in zip(futures, tasks, strict=True):
+                running[future] = task
+                future.add_done_callback(finished.put)
+
+        def check() -> None:
+            if self._pool.check():  # Dask would run the lost worker's finished tasks again, for futures that we hold
+                _release(shown)
+
+        self._pool.restart_timeout()
         try:
             while True:
-                if len(running) <= SENT_AT_ONCE and (sent := dict(itertools.islice(waiting, SENT_AT_ONCE))):
-                    # The dashboard groups tasks by the first part of their key.
-                    keys = [(f"{title(stage)}-{token}", place) for place in sent]
-                    futures = self.client.map(call, list(sent.values()), key=keys, pure=False)
-                    for future, item in zip(futures, sent.values(), strict=True):
-                        running[future] = item
-                        future.add_done_callback(finished.put)
-                if not running:
+                if len(running) + len(again) <= SENT_AT_ONCE:
+                    again += itertools.islice(waiting, SENT_AT_ONCE)
+                if again and (workers := self._pool.placement()) != []:
+                    send(again, workers)
+                    again = []
+                if not running and not again:
                     return
-                future = self._wait_for_workers(finished.get, 1)
-                result = self._result(future, stage)
-                yield running.pop(future), result
-                shown.append(future)
+                check()
+                try:
+                    future = finished.get(timeout=CHECK_SECONDS)
+                except queue.Empty:
+                    continue
+                result = self._result(future, running[future], stage, check)
+                if result is _RUN_AGAIN:
+                    again.append(running.pop(future))
+                    future.release()
+                else:
+                    self._roster.finished += 1
+                    shown.append(future)
+                    yield running.pop(future).item, result
         finally:
             if running and self.client.status == "running":
                 self.client.cancel(list(running))
-            for future in shown:
-                future.release()
+            _release(shown)
 
-    def _wait_for_workers(self, wait: Callable[..., Any], seconds: float) -> Any:
-        """Call `wait` until it returns. Every `seconds`, check that there are workers, or that some can come."""
-        last_seen = time.monotonic()
-        while True:
-            with suppress(queue.Empty, TimeoutError):
-                return wait(timeout=seconds)
-            if self._count_workers():
-                last_seen = time.monotonic()
-                continue
-            if self._launcher is not None:
-                self._launcher.check()
-            if time.monotonic() - last_seen > self._timeout:
-                logs = self._launcher.logs if self._launcher else "the workers' logs"
-                raise SetupError(
-                    f"no worker connected within cluster.timeout, {self._timeout:g} s. If jobs did start, set "
-                    f"cluster.interface to a network that their nodes share with this one, and see {logs}"
-                )
-
-    def _result(self, future: Future, stage: str) -> Any:
+    def _result(self, future: Future, task: _Task, stage: str, check: Callable[[], None]) -> Any:
+        """Fetch a finished task's result. If its worker has just left, that waits until the task has run again."""
+        gather = self.client.gather(future, asynchronous=True)
+        fetch = asyncio.run_coroutine_threadsafe(gather, self.client.loop.asyncio_loop)  # type: ignore[union-attr]
         try:
-            result = self._wait_for_workers(future.result, 10)  # if its worker has just died, the task runs again
+            while not concurrent.futures.wait([fetch], CHECK_SECONDS).done:
+                check()
+            result = fetch.result()
         except KilledWorker as error:
+            # Dask also counts workers that left with their job or machine. The launcher limits how often that happens.
+            if self._loses_nodes and self._roster.crashes - task.crashes_before < ALLOWED_CRASHES:
+                return _RUN_AGAIN
             raise RunError(
                 f"a task of the stage '{title(stage)}' crashed every worker that ran it: try a lower compute.chunk"
             ) from error
-        if isinstance(result, _Failure):
+        finally:
+            fetch.cancel()
+        if isinstance(result, Failure):
             raise result.error
+        if isinstance(result, Unfit):
+            self._pool.exclude([result])
+            return _RUN_AGAIN
         return result
 
-    def _count_workers(self) -> int:
-        return len(self.client.nthreads())
 
-
-@dataclasses.dataclass(frozen=True)
-class _Failure:
-    """An expected error, returned as a task's result. If it were raised, the worker would log it with a traceback."""
-
-    error: Exception
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle calls an error's class with its `args`, which fails if `__init__` takes other arguments."""
-        if isinstance(self.error, OSError):
-            return _Failure, (self.error,)
-        return _restore_failure, (type(self.error), self.error.args, vars(self.error))
-
-
-def _restore_failure(kind: type[Exception], args: tuple[Any, ...], attributes: dict[str, Any]) -> _Failure:
-    error = kind.__new__(kind, *args)
-    vars(error).update(attributes)
-    return _Failure(error)
-
-
-def _guarded(task: Callable[[Any, Any], Any], context: Any, item: Any) -> Any:
-    try:
-        return run_task(task, context, item)
-    except (UserError, RunError, OSError) as error:
-        error.__cause__ = error.__context__ = None
-        return _Failure(error.with_traceback(None))
+def _release(futures: deque[Future]) -> None:
+    while futures:
+        futures.pop().release()

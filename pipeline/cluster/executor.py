@@ -17,7 +17,7 @@ class Executor(Protocol):
     """Something that runs tasks."""
 
     def hardware(self, choice: DeviceChoice) -> Hardware:
-        """The device, threads and memory of a worker. The workers resolve the choice `auto`."""
+        """The device, threads and memory that every worker has at least. The workers resolve the choice `auto`."""
 
     def map(
         self, stage: str, task: Callable[[Any, Any], Any], context: Any, items: Sequence[Any]

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from pipeline.base.errors import RunError, SetupError
 from pipeline.cluster.node_spec import Contact, NodeSpec
-from pipeline.cluster.resources import plan_workers
+from pipeline.cluster.resources import JobRequest, plan_workers
+from pipeline.cluster.roster import Roster
 from pipeline.config.compute import ClusterConfig, ComputeConfig
 
 LOOPBACK = "127.0.0.1"
@@ -26,14 +27,23 @@ NODE_ENVIRONMENT = {
 }
 
 
+class NoWorkersError(Exception):
+    """No worker can connect any more. `error` tells the user why, unless the last workers were stopped as `unfit`."""
+
+    def __init__(self, error: Exception, unfit: bool = False) -> None:
+        self.error, self.unfit = error, unfit
+
+
 class Launcher(ABC):
     """Starts and stops the nodes of a cluster. `remote` says whether they can be on other machines."""
+
+    queued = False  # whether nodes wait in a queue, and so start at different times
 
     def __init__(self, node_spec: NodeSpec, nodes: int = 1, remote: bool = True) -> None:
         self.node_spec = node_spec
         self.nodes = nodes
         self.remote = remote
-        self.logs = "the lines above"
+        self.roster = Roster()
 
     def prepare(self) -> None:  # noqa: B027
         """Do the part of the start that does not need the scheduler's address."""
@@ -46,8 +56,13 @@ class Launcher(ABC):
     def stop(self) -> None:
         """End the nodes."""
 
-    def check(self) -> None:  # noqa: B027
-        """Raise an error if no worker can connect any more."""
+    @abstractmethod
+    def check(self) -> None:
+        """Replace nodes that have ended, or raise `NoWorkersError`. It is called often while workers are needed."""
+
+    @abstractmethod
+    def advice(self) -> str:
+        """What the user can do when no worker has connected in time."""
 
 
 class ProcessLauncher(Launcher):
@@ -83,7 +98,12 @@ class ProcessLauncher(Launcher):
     def check(self) -> None:
         if self._process and self._process.poll() is not None:
             hint = "; on another node, check cluster.interface" if self.remote else ""
-            raise RunError(f"the workers ended with status {self._process.returncode}: see {self.logs}{hint}")
+            error = RunError(f"the workers ended with status {self._process.returncode}: see the lines above{hint}")
+            nodes = self.roster.nodes.values()
+            raise NoWorkersError(error, unfit=bool(nodes) and all(node.retired >= node.slots for node in nodes))
+
+    def advice(self) -> str:
+        return "Set cluster.interface to a network that all nodes share" if self.remote else "See the lines above"
 
     def stop(self) -> None:
         if self._process and self._process.stdin:
@@ -103,12 +123,13 @@ def import_path() -> str:
 
 def choose_launcher(compute: ComputeConfig, cluster: ClusterConfig, large: bool) -> Launcher | None:
     """The launcher for `cluster.kind`. None for an external cluster, and for one worker in this process."""
+    compute = compute.model_copy(update={"scratch": None})  # nodes do not need the path, and it may not be valid JSON
     node_spec = NodeSpec(compute=compute, large=large, interface=cluster.interface)
     if cluster.kind == "external":
         return None
     if cluster.kind == "local":
         slots = plan_workers(compute, large)
-        if len(slots) == 1 or not hasattr(os, "fork"):
+        if (len(slots) == 1 and slots[0].default_device) or not hasattr(os, "fork"):
             return None
         return ProcessLauncher([], NodeSpec(compute=compute, large=large, slots=tuple(slots)), remote=False)
     if cluster.kind == "allocation":
@@ -119,6 +140,9 @@ def choose_launcher(compute: ComputeConfig, cluster: ClusterConfig, large: bool)
         return ProcessLauncher(
             ["srun", *tasks, "--whole", "--overlap", "--cpu-bind=none", "--export=ALL"], node_spec, int(nodes)
         )
+    from dask.utils import parse_bytes
+
     from pipeline.cluster.jobs import JobLauncher
 
-    return JobLauncher(cluster, node_spec.model_copy(update={"cores": cluster.cores}))
+    job = JobRequest(cluster.cores, parse_bytes(cluster.memory), cluster.gpus)
+    return JobLauncher(cluster, node_spec.model_copy(update={"job": job}))

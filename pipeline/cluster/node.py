@@ -13,22 +13,28 @@ import os
 import select
 import signal
 import sys
+import tempfile
 import threading
 import traceback
+import uuid
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from pipeline.cluster.launch import LOOPBACK
-from pipeline.cluster.node_spec import Contact, NodeSpec
+from pipeline.cluster.node_spec import NODE_NAME, Contact, NodeSpec, read_spec_file
 from pipeline.cluster.resources import WorkerSlot, plan_workers
+from pipeline.cluster.roster import Origin
 
 _RESTARTS = 5  # of each worker
 _CONNECT_SECONDS = 60
 _NO_SCHEDULER = 3  # the exit status of a worker that could not connect
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR2)  # how schedulers end a job
 PRELOADED = (
+    "pipeline.cluster.dask_setup",
     "pipeline.cluster.worker",
     "pipeline.stages.sequence",
     "pipeline.results.table",
@@ -39,31 +45,45 @@ PRELOADED = (
 def main() -> int:
     gc.disable()  # garbage collection would slow the imports
     from_file = len(sys.argv) > 1
-    lines = iter(Path(sys.argv[1]).read_bytes().splitlines() if from_file else sys.stdin.buffer)
+    lines = iter(read_spec_file(Path(sys.argv[1])) if from_file else sys.stdin.buffer)
     node_spec = NodeSpec.model_validate_json(next(lines))
     compute = node_spec.compute
     if node_spec.slots is not None:
         slots = list(node_spec.slots)
     else:  # a child process lists the GPUs, because a process that has used a GPU driver cannot fork safely
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-            slots = pool.submit(plan_workers, compute, node_spec.large, node_spec.cores).result()
-    for name in PRELOADED:
-        import_module(name)
+            slots = pool.submit(plan_workers, compute, node_spec.large, node_spec.job).result()
+    for module in PRELOADED:
+        import_module(module)
     if compute.device in ("auto", "cuda"):
         with suppress(ImportError):
             import_module("cupy")
     gc.freeze()
     gc.enable()
-    if contact := next(lines, None):
-        return _supervise(slots, node_spec, Contact.model_validate_json(contact), [] if from_file else [sys.stdin])
-    return 0
+    if not (contact := next(lines, None)):
+        return 0
+    for number in _STOP_SIGNALS:
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    name = os.environ[NODE_NAME] if from_file else uuid.uuid4().hex
+    with tempfile.TemporaryDirectory(prefix="seamfree-node-", ignore_cleanup_errors=True) as folder:
+        node = _Node(node_spec, Contact.model_validate_json(contact), name, folder, os.pipe())
+        return _supervise(node, slots, [] if from_file else [sys.stdin])
 
 
-def _supervise(slots: list[WorkerSlot], node_spec: NodeSpec, contact: Contact, watched: list[Any]) -> int:
+@dataclass(frozen=True)
+class _Node:
+    """What all workers of this node have in common."""
+
+    spec: NodeSpec
+    contact: Contact
+    name: str
+    folder: str  # for Dask's own files
+    pipe: tuple[int, int]  # it closes when the node ends in any way, and the workers then exit
+
+
+def _supervise(node: _Node, slots: list[WorkerSlot], watched: list[Any]) -> int:
     """Run a worker in each slot, until all have ended or a `watched` file closes. Returns the exit status."""
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    pipe = os.pipe()  # it closes when this process ends in any way, and the workers then exit
-    workers = {_fork(slot, node_spec, contact, pipe): (slot, _RESTARTS) for slot in slots}
+    workers = {_fork(node, slot, restarted=False): (slot, _RESTARTS) for slot in slots}
     failed = False
     try:
         while workers and not select.select(watched, [], [], 0.1)[0]:
@@ -73,62 +93,76 @@ def _supervise(slots: list[WorkerSlot], node_spec: NodeSpec, contact: Contact, w
                 code = os.waitstatus_to_exitcode(status)
                 if code not in (0, _NO_SCHEDULER) and restarts:
                     print(f"a worker ended with status {code}; starting another", file=sys.stderr, flush=True)
-                    workers[_fork(slot, node_spec, contact, pipe)] = slot, restarts - 1
+                    workers[_fork(node, slot, restarted=True)] = slot, restarts - 1
                 else:
                     failed |= code != 0
     finally:
         for pid in workers:
-            os.kill(pid, signal.SIGKILL)  # safe, because tasks write their files atomically
+            with suppress(ProcessLookupError, ChildProcessError):
+                os.kill(pid, signal.SIGKILL)  # safe, because tasks write their files atomically
         for pid in workers:
-            os.waitpid(pid, 0)
+            with suppress(ChildProcessError):
+                os.waitpid(pid, 0)
     return int(failed)
 
 
-def _fork(slot: WorkerSlot, node_spec: NodeSpec, contact: Contact, pipe: tuple[int, int]) -> int:
+def _fork(node: _Node, slot: WorkerSlot, restarted: bool) -> int:
     """Start a worker process, and return its process id."""
     if pid := os.fork():
         return pid
     status = 1
     try:
-        os.close(pipe[1])
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        threading.Thread(target=lambda: os.read(pipe[0], 1) or os._exit(0), daemon=True).start()
+        os.close(node.pipe[1])
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        threading.Thread(target=lambda: os.read(node.pipe[0], 1) or os._exit(0), daemon=True).start()
         os.environ.update(slot.environment)
-        status = asyncio.run(_work(slot, node_spec, contact))
+        status = _work(node, slot, restarted)
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(status)
 
 
-async def _work(slot: WorkerSlot, node_spec: NodeSpec, contact: Contact) -> int:
+def _work(node: _Node, slot: WorkerSlot, restarted: bool) -> int:
     """Run a Dask worker until it closes. Returns the exit status."""
     import dask
     from distributed import Security
 
-    from pipeline.cluster.worker import SETTINGS, SlotWorker, warm_up
+    from pipeline.cluster.dask_setup import SETTINGS, dask_log_level, gpu_monitor_if_it_works
+    from pipeline.cluster.worker import SlotWorker, warm_up
 
-    dask.config.set(SETTINGS)
-    logging.getLogger("distributed").setLevel(logging.CRITICAL if node_spec.slots else logging.WARNING)
-    warm_up(node_spec.compute.device)
-    certificate, key = contact.certificate, contact.key
-    security = Security(
-        require_encryption=True, tls_ca_file=certificate, tls_worker_cert=certificate, tls_worker_key=key
-    )
-    place = {"host": LOOPBACK} if f"//{LOOPBACK}:" in contact.address else {"interface": node_spec.interface}
-    try:
-        worker = await SlotWorker(
-            contact.address, slot=slot, security=security, protocol="tls", death_timeout=_CONNECT_SECONDS, **place
-        )
-    except (OSError, RuntimeError, ValueError) as error:
-        print(
-            f"cannot join the scheduler at {contact.address}: {error.__cause__ or error}",
-            file=sys.stderr,
-            flush=True,
-        )
-        return _NO_SCHEDULER
-    await worker.finished()
-    return 0
+    spec, address, certificate = node.spec, node.contact.address, node.contact.certificate
+    place = {"host": LOOPBACK} if f"//{LOOPBACK}:" in address else {"interface": spec.interface}
+
+    async def serve() -> int:
+        try:
+            worker = await SlotWorker(
+                address,
+                slot,
+                Origin(node.name, slot.on_machine, restarted),
+                security=Security(
+                    require_encryption=True,
+                    tls_ca_file=certificate,
+                    tls_worker_cert=certificate,
+                    tls_worker_key=node.contact.key,
+                ),
+                protocol="tls",
+                death_timeout=_CONNECT_SECONDS,
+                local_directory=node.folder,
+                **place,
+            )
+        except (OSError, RuntimeError, ValueError) as error:
+            message = f"cannot join the scheduler at {address}; check cluster.interface: {error.__cause__ or error}"
+            print(message, file=sys.stderr, flush=True)
+            return _NO_SCHEDULER
+        await worker.finished()
+        return 0
+
+    warm_up("cpu" if slot.cpu_reason else spec.compute.device)
+    level = logging.CRITICAL if spec.slots else logging.WARNING  # a local node writes to the user's terminal
+    with dask.config.set(SETTINGS), dask_log_level(level), gpu_monitor_if_it_works():
+        return asyncio.run(serve())
 
 
 if __name__ == "__main__":

@@ -1,85 +1,89 @@
-"""The GPUs that this process may use, and how a machine's cores and GPUs are divided among its workers."""
+"""How a machine's cores, memory and GPUs are divided among its workers."""
 
-import os
-from dataclasses import dataclass, replace
-from importlib.util import find_spec
+import logging
+from dataclasses import dataclass, field, replace
 
-from pipeline.base.device import OPENCL_DEVICE, Device, Hardware
+from pipeline.base.device import Device, Hardware
 from pipeline.base.machine import allowed_cores, allowed_memory
+from pipeline.cluster.gpus import Gpu, cuda_gpus, find_gpus, granted_gpus
 from pipeline.config.compute import ComputeConfig
+
+__all__ = ["JobRequest", "WorkerSlot", "cuda_gpus", "plan_workers"]
+
+log = logging.getLogger(__name__)
 
 _THREADS_ON_A_GPU = 4  # for each worker; more threads would wait for the GIL while they decode tiles
 _GPU_BYTES = 8 * 2**30  # the least GPU memory for each of several workers on one GPU
 
 
 @dataclass(frozen=True)
+class JobRequest:
+    """What a submitted job asked for. Its node uses no more, even if the scheduler does not enforce that."""
+
+    cores: int
+    memory: int  # bytes
+    gpus: int
+
+
+@dataclass(frozen=True)
 class WorkerSlot:
     """One worker's share of a machine."""
 
-    environment: dict[str, str]  # the variables that select its device
     threads: int
-    on_device: int  # how many workers use its device
-    on_machine: int  # how many workers the machine has
+    memory: int  # bytes of host memory
+    environment: dict[str, str] = field(default_factory=dict)  # the variables that select its device
+    default_device: bool = True  # whether a process gets that device without those variables
+    on_device: int = 1  # how many workers use its device
+    on_machine: int = 1  # how many workers the machine has
+    expects_gpu: bool = False  # if so, and `auto` gives it the CPU, the run says why
+    cpu_reason: str = ""  # why `auto` must not use the GPUs that the worker can see
 
     def hardware(self, device: Device) -> Hardware:
-        """This worker's share of the device and of the host's memory."""
+        """This worker's share of the device and of the host."""
         memory = device.memory and device.memory // self.on_device
-        return Hardware(
-            replace(device, memory=memory), self.threads, allowed_memory() // self.on_machine, self.on_machine
-        )
+        return Hardware(replace(device, memory=memory), self.threads, self.memory, self.on_machine)
 
 
-def cuda_gpus() -> dict[str, int]:
-    """The NVIDIA GPUs that this process may use: entries for CUDA_VISIBLE_DEVICES, with free bytes (0 if unknown).
-
-    An inherited entry (a number, a UUID or a MIG id) is kept as it is. No CUDA context is opened.
-    """
-    sizes = _installed_gpus()
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return sizes
-    entries = [entry.strip() for entry in visible.split(",")]
-    # CUDA stops at the first entry that is not valid, such as -1 or SLURM's NoDevFiles.
-    stop = next((i for i, e in enumerate(entries) if not (e.isdecimal() or e.startswith(("GPU-", "MIG-")))), None)
-    return {entry: 0 if entry.startswith("MIG-") else min(sizes.values(), default=0) for entry in entries[:stop]}
-
-
-def _installed_gpus() -> dict[str, int]:
-    if find_spec("cupy") is None or find_spec("pynvml") is None:
-        return {}
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-        return {pynvml.nvmlDeviceGetUUID(handle): pynvml.nvmlDeviceGetMemoryInfo(handle).free for handle in handles}
-    except pynvml.NVMLError:
-        return {}
-
-
-def _opencl_gpus() -> dict[str, int]:
-    if find_spec("pyopencl") is None:
-        return {}
-    from pipeline.backends.gpu.opencl import list_devices
-
-    return {str(number): device.global_mem_size for number, device in enumerate(list_devices(gpu_only=True))}
-
-
-def plan_workers(compute: ComputeConfig, large: bool, cores: int | None = None) -> list[WorkerSlot]:
+def plan_workers(compute: ComputeConfig, large: bool, job: JobRequest | None = None) -> list[WorkerSlot]:
     """Plan this machine's workers: one for the CPU, or one for each GPU, or several for each if the run is `large`."""
-    cores = cores or allowed_cores()
-    variable, gpus = "CUDA_VISIBLE_DEVICES", cuda_gpus() if compute.device in ("auto", "cuda") else {}
-    if not gpus and compute.device in ("auto", "opencl"):
-        variable, gpus = OPENCL_DEVICE, _opencl_gpus()
-    devices = [{variable: entry} for entry in gpus] or [{}]
-    if compute.workers != "auto":
-        count = compute.workers
-    elif gpus and large:
-        count = len(gpus) * max(min(cores // len(gpus) // _THREADS_ON_A_GPU, min(gpus.values()) // _GPU_BYTES), 1)
+    cores, memory, gpus, cpu_reason = allowed_cores(), allowed_memory(), find_gpus(compute.device), ""
+    if job is not None:
+        cores, memory = min(cores, job.cores), min(memory, job.memory)
+        if gpus and granted_gpus() is None:  # the scheduler did not say which GPUs are ours
+            if job.gpus:
+                gpus = sorted(gpus, key=lambda gpu: -gpu.memory)[: job.gpus]
+            elif compute.device == "auto":
+                gpus, cpu_reason = [], "the job did not ask for a GPU: set cluster.gpus"
+    devices = _device_of_each_worker(compute, gpus or [Gpu({}, 0, default=True)], cores if large else 0)
+    count = len(devices)
+    return [
+        WorkerSlot(
+            threads=max(len(range(number, cores, count)), 1) if compute.threads == "auto" else compute.threads,
+            memory=memory // count,
+            environment=device.environment,
+            default_device=device.default,
+            on_device=devices.count(device),
+            on_machine=count,
+            expects_gpu=bool(gpus or (job and job.gpus)),
+            cpu_reason=cpu_reason,
+        )
+        for number, device in enumerate(devices)
+    ]
+
+
+def _device_of_each_worker(compute: ComputeConfig, devices: list[Gpu], cores: int) -> list[Gpu]:
+    """With `compute.workers: auto`, each device gets one worker, or as many as its memory and `cores` allow."""
+    if compute.workers == "auto":
+        most = cores // len(devices) // _THREADS_ON_A_GPU
+        counts = [max(min(most, device.memory // _GPU_BYTES), 1) for device in devices]
     else:
-        count = len(devices)
-    slots = []
-    for number in range(count):
-        threads = max(len(range(number, cores, count)), 1) if compute.threads == "auto" else compute.threads
-        device = number % len(devices)
-        slots.append(WorkerSlot(devices[device], threads, len(range(device, count, len(devices))), count))
-    return slots
+        counts = [len(range(number, compute.workers, len(devices))) for number in range(len(devices))]
+    chosen = [
+        device
+        for turn in range(max(counts))
+        for device, count in zip(devices, counts, strict=True)
+        if turn < count and not (turn and device.exclusive)
+    ]
+    if compute.workers not in ("auto", len(chosen)):
+        log.warning("compute.workers is lowered to %d: a GPU in exclusive-process mode takes one worker", len(chosen))
+    return chosen

@@ -1,6 +1,8 @@
 """Start a Dask scheduler, or join one. Whoever can reach a scheduler can run any code, so ours require TLS."""
 
 import logging
+import shutil
+import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,19 +10,35 @@ from pathlib import Path
 from typing import Any
 
 import dask
-from distributed import Client, Scheduler, Security, SpecCluster, performance_report
+from distributed import Client, Scheduler, SchedulerPlugin, Security, SpecCluster, performance_report
 from distributed.utils import get_ip, get_ip_interface
 
 from pipeline.base.errors import SetupError
-from pipeline.base.machine import allowed_cores
+from pipeline.base.files import atomic_path
+from pipeline.base.machine import allowed_cores, allowed_memory
 from pipeline.cluster.dask_executor import DaskExecutor
+from pipeline.cluster.dask_setup import SETTINGS, dask_log_level, gpu_monitor_if_it_works
 from pipeline.cluster.launch import LOOPBACK, Launcher
 from pipeline.cluster.node_spec import Contact
 from pipeline.cluster.resources import WorkerSlot
-from pipeline.cluster.worker import SETTINGS, SlotWorker, warm_up
+from pipeline.cluster.roster import Origin, Roster
+from pipeline.cluster.worker import SlotWorker, warm_up
 from pipeline.config.compute import ClusterConfig, ComputeConfig
 
 log = logging.getLogger(__name__)
+
+
+class _RosterPlugin(SchedulerPlugin):
+    """Keeps a roster up to date."""
+
+    def __init__(self, roster: Roster) -> None:
+        self.roster = roster
+
+    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        self.roster.add(worker, Origin(**scheduler.workers[worker].extra["origin"]))
+
+    def remove_worker(self, scheduler: Scheduler, worker: str, **_: Any) -> None:
+        self.roster.remove(worker)
 
 
 @contextmanager
@@ -28,28 +46,43 @@ def connect(compute: ComputeConfig, cluster: ClusterConfig, launcher: Launcher |
     """An executor on a new scheduler, to which the launcher's nodes connect, or on an external one."""
     with ExitStack() as stack:
         stack.enter_context(dask.config.set(SETTINGS))
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="seamfree-dask-", ignore_cleanup_errors=True))
         if cluster.kind == "external":
-            client = stack.enter_context(_join(cluster))
+            stack.enter_context(dask_log_level(logging.WARNING))
+            client, roster = stack.enter_context(_join(cluster)), None
             log.info("dashboard: %s", client.dashboard_link)
         else:
-            spec = stack.enter_context(_start(compute, cluster, launcher))
+            stack.enter_context(dask_log_level(logging.CRITICAL))  # lost workers are reported in our own words
+            stack.enter_context(gpu_monitor_if_it_works())
+            roster = launcher.roster if launcher else Roster()
+            spec = stack.enter_context(_start(compute, cluster, launcher, roster, folder))
             if launcher is not None:
-                security = spec.security
-                launcher.start(
-                    Contact(
-                        address=spec.scheduler_address, certificate=security.tls_ca_file, key=security.tls_worker_key
-                    )
-                )
+                certificate, key = spec.security.tls_ca_file, spec.security.tls_worker_key
+                launcher.start(Contact(address=spec.scheduler_address, certificate=certificate, key=key))
             client = stack.enter_context(Client(spec, set_as_default=False))
             if cluster.dashboard is not None:
                 client.get_task_stream()  # starts recording, for a page that is opened later
                 host = cluster.dashboard.rpartition(":")[0]
                 log.info("dashboard: http://%s:%d/status", host, spec.scheduler.http_server.port)
         if cluster.performance_report:
-            Path(cluster.performance_report).parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(client.as_current())
-            stack.enter_context(performance_report(cluster.performance_report))
-        yield DaskExecutor(client, launcher, cluster.timeout)
+            stack.enter_context(_report(client, Path(cluster.performance_report), folder))
+        yield DaskExecutor(client, launcher, roster, cluster.timeout)
+
+
+@contextmanager
+def _report(client: Client, path: Path, folder: str) -> Iterator[None]:
+    """Write Dask's performance report of the block, even if that fails. The file appears complete or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = Path(folder, path.name)  # Dask compresses it if the name ends in .gz
+    with client.as_current():
+        report = performance_report(str(draft))
+        report.__enter__()
+        try:
+            yield
+        finally:
+            report.__exit__(None, None, None)
+            with atomic_path(path) as partial:
+                shutil.copyfile(draft, partial)
 
 
 def _join(cluster: ClusterConfig) -> Client:
@@ -65,14 +98,17 @@ def _join(cluster: ClusterConfig) -> Client:
         raise SetupError(f"cannot join the scheduler at cluster.address {address}: {error}") from error
 
 
-def _start(compute: ComputeConfig, cluster: ClusterConfig, launcher: Launcher | None) -> SpecCluster:
-    """Start a scheduler in this process, and also a worker if there is no launcher."""
+def _start(
+    compute: ComputeConfig, cluster: ClusterConfig, launcher: Launcher | None, roster: Roster, folder: str
+) -> SpecCluster:
+    """Start a scheduler in this process, and also a worker if there is no launcher. Their files go in `folder`."""
     workers = {}
     if launcher is None:  # tasks stay in this process, so there is no port that needs TLS
         warm_up(compute.device)
         security, network = Security(), {"protocol": "inproc"}
-        slot = WorkerSlot({}, allowed_cores() if compute.threads == "auto" else compute.threads, 1, 1)
-        workers[0] = {"cls": SlotWorker, "options": {"slot": slot, "security": security, **network}}
+        slot = WorkerSlot(allowed_cores() if compute.threads == "auto" else compute.threads, allowed_memory())
+        options = {"slot": slot, "origin": Origin("local", 1), "security": security, "local_directory": folder}
+        workers[0] = {"cls": SlotWorker, "options": options | network}
     else:
         security, network = (
             Security.temporary(),
@@ -80,7 +116,8 @@ def _start(compute: ComputeConfig, cluster: ClusterConfig, launcher: Launcher | 
         )
     # Even with no dashboard, Dask serves HTTP.
     served = {"dashboard": cluster.dashboard is not None, "dashboard_address": cluster.dashboard or f"{LOOPBACK}:0"}
-    scheduler = {"cls": Scheduler, "options": {"port": 0, "security": security, **served, **network}}
+    options = {"port": 0, "security": security, "local_directory": folder, "plugins": [_RosterPlugin(roster)]}
+    scheduler = {"cls": Scheduler, "options": options | served | network}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Port .* is already in use")
         try:

@@ -1,34 +1,69 @@
-"""The Dask worker, its settings, and the functions that run on it."""
+"""The Dask worker, and the functions that run on it."""
 
+import asyncio
+import os
+import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from distributed import Worker, get_worker
 
-from pipeline.backends import get_backend
-from pipeline.base.device import DeviceChoice, Hardware
-from pipeline.base.errors import UserError
+from pipeline.backends import get_backend, why_unavailable
+from pipeline.base.device import DeviceChoice, DeviceKind, Hardware
+from pipeline.base.errors import RunError, UserError
 from pipeline.base.idle_threads import IdleThreads
 from pipeline.base.machine import allowed_memory
 from pipeline.cluster.launch import LOOPBACK
 from pipeline.cluster.resources import WorkerSlot
-
-SETTINGS = {
-    "distributed.worker.profile.enabled": False,  # the sampling profiler takes the GIL a hundred times a second
-    "distributed.admin.system-monitor.gil.enabled": False,
-    "distributed.admin.tick.interval": "500ms",  # at 20 ms, timing the idle event loop takes a twentieth of a core
-    "distributed.scheduler.allowed-failures": 5,  # a worker's death counts against every task that it had
-}
+from pipeline.cluster.roster import Origin
 
 
 class SlotWorker(Worker):
     """A Dask worker in a `WorkerSlot`. It has no memory limit, since tasks leave no data that it could spill."""
 
-    def __init__(self, address: str, slot: WorkerSlot, **options: Any) -> None:
+    def __init__(self, address: str, slot: WorkerSlot, origin: Origin, **options: Any) -> None:
         super().__init__(address, nthreads=slot.threads, memory_limit=0, dashboard_address=f"{LOOPBACK}:0", **options)
         self.slot, self.idle_threads = slot, IdleThreads(slot.threads)
+        self.startup_information["origin"] = lambda _: asdict(origin)
+
+
+@dataclass(frozen=True)
+class Probed:
+    """What a worker got when it opened a device."""
+
+    host: str
+    hardware: Hardware
+
+
+@dataclass(frozen=True)
+class Unfit:
+    """A worker's answer, in place of a result, when it cannot open the device that the run uses."""
+
+    address: str
+    host: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An expected error, returned as a task's result. If it were raised, the worker would log it with a traceback."""
+
+    error: Exception
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle calls an error's class with its `args`, which fails if `__init__` takes other arguments."""
+        if isinstance(self.error, OSError):
+            return Failure, (self.error,)
+        return _restore_failure, (type(self.error), self.error.args, vars(self.error))
+
+
+def _restore_failure(kind: type[Exception], args: tuple[Any, ...], attributes: dict[str, Any]) -> Failure:
+    error = kind.__new__(kind, *args)
+    vars(error).update(attributes)
+    return Failure(error)
 
 
 def warm_up(choice: DeviceChoice) -> None:
@@ -44,15 +79,41 @@ def warm_up(choice: DeviceChoice) -> None:
     load_numba()
 
 
-def run_task(task: Callable[..., Any], *arguments: Any) -> Any:
-    """Run a task. It may use a `SlotWorker`'s idle threads, but not an external worker's, which others may need."""
+def run_task(kind: DeviceKind | None, task: Callable[[Any, Any], Any], context: Any, item: Any) -> Any:
+    """Run a task, if this worker can open the run's `kind` of device. Returns its result, `Unfit` or `Failure`."""
     worker = get_worker()
-    return worker.idle_threads.run(task, *arguments) if isinstance(worker, SlotWorker) else task(*arguments)
+    if kind is not None:
+        try:
+            get_backend(kind)
+        except UserError as error:
+            return Unfit(worker.address, _host(), str(error))
+    try:
+        # An external worker does not lend its idle threads, since other clients may need them.
+        return worker.idle_threads.run(task, context, item) if isinstance(worker, SlotWorker) else task(context, item)
+    except (UserError, RunError, OSError) as error:
+        error.__cause__ = error.__context__ = None
+        return Failure(error.with_traceback(None))
 
 
-def probe(choice: DeviceChoice, _: object) -> Hardware:
-    """A task that returns its worker's device, threads and memory."""
-    worker, device = get_worker(), get_backend(choice).device
+async def probe(choice: DeviceChoice, dask_worker: Worker) -> Probed | Unfit:
+    """Open a device, for `Client.run`. It uses a thread of its own, so a busy worker answers too."""
+    return await asyncio.to_thread(_probe, choice, dask_worker)
+
+
+def _probe(choice: DeviceChoice, worker: Worker) -> Probed | Unfit:
     if isinstance(worker, SlotWorker):
-        return worker.slot.hardware(device)
-    return Hardware(device, worker.state.nthreads, worker.memory_manager.memory_limit or allowed_memory())
+        slot = worker.slot
+    else:
+        slot = WorkerSlot(worker.state.nthreads, worker.memory_manager.memory_limit or allowed_memory())
+    try:
+        device = get_backend("cpu" if choice == "auto" and slot.cpu_reason else choice).device
+    except UserError as error:
+        return Unfit(worker.address, _host(), str(error))
+    if choice == "auto" and device.kind == "cpu":
+        reason = slot.cpu_reason or device.reason or (slot.expects_gpu and why_unavailable("cuda"))
+        device = replace(device, reason=reason or "")
+    return Probed(_host(), slot.hardware(device))
+
+
+def _host() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from pipeline.base.device import DeviceChoice
 from pipeline.base.limits import MIN_CHUNK
@@ -19,6 +19,17 @@ def _one_line(value: object) -> object:
 
 Line = Annotated[str, Field(min_length=1), BeforeValidator(_one_line)]
 ChunkLength = Annotated[Count, Field(ge=MIN_CHUNK)]
+
+
+def _seconds(walltime: str) -> int:
+    """The length of a walltime that is written as SLURM reads it. 0 means no limit."""
+    if walltime.lower() in ("unlimited", "infinite"):
+        return 0
+    if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", walltime)):
+        raise ValueError("should be HOURS:MINUTES:SECONDS, DAYS-HOURS:MINUTES:SECONDS, MINUTES:SECONDS or MINUTES")
+    days, fields = match[1], [int(field) for field in match[2].split(":")]
+    units = (3600, 60, 1) if days or len(fields) == 3 else (60, 1)
+    return 86400 * int(days or 0) + sum(field * unit for field, unit in zip(fields, units, strict=False))
 
 
 class ComputeConfig(Section):
@@ -53,6 +64,22 @@ class ClusterConfig(Section):
     directives: tuple[Line, ...] = ()
     skip_directives: tuple[Line, ...] = ()
     logs: Line = "seamfree-logs"
+
+    @property
+    def submits_jobs(self) -> bool:
+        return self.kind in ("slurm", "pbs", "sge", "lsf")
+
+    @property
+    def walltime_seconds(self) -> int:
+        """0 means no limit."""
+        return _seconds(self.walltime)
+
+    @field_validator("walltime")
+    @classmethod
+    def _is_a_time(cls, walltime: str, info: ValidationInfo) -> str:
+        if not _seconds(walltime) and info.data.get("kind") in ("pbs", "sge", "lsf"):
+            raise ValueError("should be a time above zero")
+        return walltime
 
     @model_validator(mode="after")
     def _address_for_external(self) -> Self:

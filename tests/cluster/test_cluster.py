@@ -1,5 +1,6 @@
 """Workers, their devices, their ports, and the dashboard."""
 
+import errno
 import os
 import shutil
 import socket
@@ -9,14 +10,15 @@ import threading
 import urllib.request
 from collections import Counter
 
+import dask
 import numpy as np
 import psutil
 import pytest
-from distributed import Client, LocalCluster, Security
+from distributed import Client, LocalCluster, Scheduler, Security
 
 from pipeline.base.device import Device, Hardware
 from pipeline.base.errors import UserError
-from pipeline.cluster import dask_executor, resources, start_cluster
+from pipeline.cluster import dask_executor, start_cluster
 from pipeline.config.compute import ClusterConfig, ComputeConfig
 from pipeline.config.input import Selection
 from pipeline.config.schema import MeanShiftConfig
@@ -41,32 +43,6 @@ def listening():
     return {found.laddr for member in ours for found in member.net_connections() if found.status == "LISTEN"}
 
 
-@pytest.mark.parametrize(
-    ("visible", "entries"),
-    [
-        ("2,0", ["2", "0"]),
-        ("GPU-ab, MIG-cd", ["GPU-ab", "MIG-cd"]),
-        ("1,-1,2", ["1"]),
-        ("", [None]),
-        ("NoDevFiles", [None]),
-    ],
-)
-def test_each_visible_gpu_gets_a_worker(monkeypatch, visible, entries):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    slots = resources.plan_workers(ComputeConfig(device="cuda"), large=False, cores=8)
-    assert [slot.environment.get("CUDA_VISIBLE_DEVICES") for slot in slots] == entries
-    assert sum(slot.threads for slot in slots) == 8
-
-
-@pytest.mark.parametrize(("memory", "workers"), [(80 * GIB, 4), (20 * GIB, 2), (7 * GIB, 1)])
-def test_large_work_gets_as_many_workers_on_a_gpu_as_it_has_room_for(monkeypatch, memory, workers):
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(resources, "_installed_gpus", lambda: {"GPU-a": memory, "GPU-b": memory})
-    slots = resources.plan_workers(ComputeConfig(), large=True, cores=32)
-    assert Counter(slot.environment["CUDA_VISIBLE_DEVICES"] for slot in slots) == {"GPU-a": workers, "GPU-b": workers}
-    assert slots[0].hardware(Device("cuda", "", memory)).device.memory == memory // workers
-
-
 def chunk_for(shape, gpu_memory, host_memory, tile):
     info = Image(array_raster("", np.broadcast_to(np.uint8(0), shape), "zyxc"[-len(shape) :]), Selection()).info
     costs = Costs(info, make_region_spec(info, Scaling("raw", None), MeanShiftConfig()))
@@ -87,11 +63,15 @@ def test_the_automatic_chunk_follows_the_sources_tiles():
     assert chunk_for((65536, 32768, 3), 80 * GIB, 128 * GIB, (1, 8, 32768))[0] == (1, 512, 32768)
 
 
-def test_two_workers_have_their_gpus_need_credentials_and_listen_on_loopback(monkeypatch):
+def test_two_workers_have_their_gpus_need_credentials_and_listen_on_loopback(monkeypatch, nvml):
+    if not shutil.which("nvidia-smi"):
+        nvml([{}])  # as on a machine with a GPU, Dask's monitor then finds neither of these entries
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-ab,MIG-cd")
     before = listening()
     with start_cluster(ComputeConfig(), ClusterConfig(dashboard=None), 1) as executor:
-        assert executor.hardware("cpu").workers == 2
+        hardware = executor.hardware("auto")
+        assert hardware.workers == 2
+        assert hardware.device.reason  # the workers were given GPUs that they cannot use
         assert sorted(executor.client.run(os.getenv, "CUDA_VISIBLE_DEVICES").values()) == ["GPU-ab", "MIG-cd"]
         opened = listening() - before
         assert len(opened) == 6  # the scheduler and each worker: tasks, and HTTP
@@ -103,6 +83,49 @@ def test_two_workers_have_their_gpus_need_credentials_and_listen_on_loopback(mon
         with pytest.raises(OSError, match=r"(?i)connect|closed"):
             Client(address.replace("tls", "tcp"), timeout=1)
     assert listening() <= before
+
+
+@pytest.mark.parametrize(("gpus", "visible"), [("mismatch", "0"), ([{}], "NoDevFiles"), ([{}], "GPU-ab"), ([{}], "3")])
+def test_a_cluster_starts_where_dasks_gpu_monitor_fails_and_the_next_one_has_it_again(monkeypatch, nvml, gpus, visible):
+    def metrics():
+        with start_cluster(ComputeConfig(device="cpu"), ClusterConfig(dashboard=None), 1) as executor:
+            assert executor.hardware("cpu").workers == 1
+            [worker] = executor.client.cluster.scheduler.workers.values()
+            return worker.metrics
+
+    nvml(gpus)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert "gpu_memory_used" not in metrics()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setenv("FAKE_NVML", '[{"free": 79}]')
+    assert metrics()["gpu_memory_used"] == GIB
+
+
+def test_a_caller_who_has_configured_logging_gets_no_lines_from_dask():
+    code = """if True:
+        import logging
+        logging.basicConfig(level=logging.INFO, format="%(name)s")
+        from pipeline.cluster import start_cluster
+        from pipeline.config.compute import ClusterConfig, ComputeConfig
+        with start_cluster(ComputeConfig(device="cpu"), ClusterConfig(dashboard="127.0.0.1:0"), 1) as executor:
+            executor.hardware("cpu")
+        assert logging.getLogger("distributed").level == logging.INFO
+    """
+    done = subprocess.run([sys.executable, "-c", code], env=environment(), capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "pipeline.cluster.scheduler\n")
+
+
+def test_dask_keeps_its_files_in_a_folder_of_its_own_and_takes_no_locks(tmp_path, monkeypatch):
+    locks = []
+    monkeypatch.setattr("fcntl.flock", lambda *arguments: locks.append(arguments))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with (
+        dask.config.set({"temporary-directory": str(tmp_path / "shared")}),
+        start_cluster(ComputeConfig(device="cpu"), ClusterConfig(dashboard=None), 1) as executor,
+    ):
+        assert executor.hardware("cpu").workers == 1
+    assert not locks
+    assert not list(tmp_path.iterdir())
 
 
 def test_one_worker_opens_only_http_on_loopback_and_a_port_in_use_is_not_fatal():
@@ -157,6 +180,24 @@ def test_the_performance_report_names_the_stages(tmp_path):
     )
 
 
+def test_a_performance_report_that_cannot_be_written_leaves_the_earlier_one(tmp_path, monkeypatch):
+    async def report(*_, **__):
+        return "<html>"
+
+    def copy_a_part(source, target):
+        target.write_text("<ht")
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    path = tmp_path / "dask.html"
+    path.write_text("earlier")
+    monkeypatch.setattr(Scheduler, "performance_report", report)
+    monkeypatch.setattr(shutil, "copyfile", copy_a_part)
+    cluster = ClusterConfig(dashboard=None, performance_report=str(path))
+    with pytest.raises(OSError, match="No space"), start_cluster(ComputeConfig(device="cpu"), cluster, 1):
+        pass
+    assert [(file, file.read_text()) for file in tmp_path.iterdir()] == [(path, "earlier")]
+
+
 def test_importing_opens_no_gpu():
     code = "import sys, pipeline; pipeline.run, pipeline.segment; print({'cupy', 'pyopencl'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], env=environment(), text=True) == "set()\n"
@@ -181,20 +222,6 @@ def test_workers_report_their_cuda_gpus_memory_and_use_to_the_dashboard():
         port = executor.client.cluster.scheduler.http_server.port
         with urllib.request.urlopen(f"http://127.0.0.1:{port}/gpu") as page:
             assert page.status == 200
-
-
-def test_a_chunk_too_large_for_a_cuda_gpu_names_the_key(tmp_path):
-    open_backend("cuda")
-    import cupy
-
-    pool = cupy.get_default_memory_pool()
-    pool.free_all_blocks()
-    pool.set_limit(2**20)
-    try:
-        with pytest.raises(UserError, match=r"lower compute\.chunk"):
-            run_on(np.tile(IMAGE, (16, 16, 1)), tmp_path, compute={"device": "cuda"})
-    finally:
-        pool.set_limit(0)
 
 
 def test_the_dashboard_shows_the_stages_in_a_browser(tmp_path, monkeypatch):

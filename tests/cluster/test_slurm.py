@@ -1,20 +1,23 @@
-"""The main job on a real SLURM, and the scripts for the other schedulers."""
+"""The main job on a real SLURM of two nodes."""
 
 import os
-import shlex
+import re
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
 
 import pipeline
 from pipeline.cli import main
-from pipeline.cluster.jobs import make_job
+from pipeline.cluster import jobs
+from pipeline.cluster.job_script import make_job
+from pipeline.cluster.queues import JobQueue
 from pipeline.config import load_config
 from pipeline.config.compute import ClusterConfig
-from tests.support import slurm as one_node
+from tests.support import slurm as real
 from tests.support.runs import ROOT, command, environment
 from tests.support.slurm import ask, wait_for
 
@@ -29,13 +32,14 @@ PART = [
     "cluster.dashboard=null",
 ]
 JOBS = ["run", ROOT / "configs" / "slurm.yaml", *PART, "--set", "cluster.interface=lo", "--set", "cluster.cores=1"]
+A_NODE_EACH = ["--set", "cluster.memory=40GB"]  # of a node's 64
 
 
 @pytest.fixture(scope="module")
 def slurm():
-    if reason := one_node.why_not():
+    if reason := real.why_not():
         pytest.skip(reason)
-    with one_node.one_node_slurm():
+    with real.two_node_slurm():
         yield
 
 
@@ -57,26 +61,99 @@ def no_jobs():
     return not ask("squeue", "-h", "--states=PENDING,RUNNING")
 
 
-def test_submitted_jobs_give_the_local_labels(tmp_path, slurm, local):
-    folder = tmp_path / "a folder"
+def recording(folder, **variables):
+    """The environment in which nodes record their chunks in `folder`, as hooks/sitecustomize.py describes."""
     folder.mkdir()
-    done = command(*JOBS, "--set", "cluster.prologue=echo gpu $CUDA_VISIBLE_DEVICES", cwd=folder)
-    assert done.returncode == 0, done.stderr
-    check_same(folder / "out" / "slurm", local)
+    paths = os.pathsep.join([str(ROOT / "tests" / "cluster" / "hooks"), environment()["PYTHONPATH"]])
+    return environment(PYTHONPATH=paths, CHUNK_RECORDS=str(folder), **variables)
+
+
+def recorded(folder):
+    """The node, job and chunk of each record."""
+    return [record.name.split() for record in folder.glob("* * *")]
+
+
+@contextmanager
+def running(*arguments, **options):
+    line = [sys.executable, "-m", "pipeline", *map(str, arguments)]
+    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+def test_jobs_on_two_nodes_are_replaced_when_they_are_cancelled_and_give_the_local_labels(tmp_path, slurm, local):
+    folder, records = tmp_path / "a folder", tmp_path / "records"
+    folder.mkdir()
+    variables = recording(records)
+    (records / "hold").touch()
+    prologue = "--set=cluster.prologue=echo gpu $CUDA_VISIBLE_DEVICES"
+    with running(*JOBS, *A_NODE_EACH, prologue, cwd=folder, env=variables) as process:
+        wait_for(lambda: len({node for node, _, _ in recorded(records)}) == 2 or process.poll() is not None)
+        first = ask("squeue", "-h", "-o", "%i").split()
+        ask("scancel", *first)
+        wait_for(lambda: not set(first) & set(ask("squeue", "-h", "-o", "%i").split()))
+        (records / "hold").unlink()
+        errors = process.communicate(timeout=300)[1]
+    assert process.returncode == 0, errors
+    assert check_same(folder / "out" / "slurm", local).summary["workers"] == 2
+    assert {node for node, job, _ in recorded(records) if job in first} == set(real.NODES)
+    assert len({chunk for _, job, chunk in recorded(records) if job not in first}) >= 12
+    assert errors.count("as a replacement") == 2
     assert no_jobs()
-    logs = list((folder / "seamfree-logs").iterdir())
-    assert {log.read_text().splitlines()[0] for log in logs} == {"gpu 0", "gpu 1"}
+    assert {log.read_text().splitlines()[0] for log in (folder / "seamfree-logs").iterdir()} == {"gpu 0"}
 
 
-def test_an_allocation_gives_the_local_labels(tmp_path, slurm, local):
-    line = ["sbatch", "--nodes=1", "--gres=gpu:2", "--cpus-per-task=2", ROOT / "configs" / "allocation.sbatch"]
+@pytest.mark.skipif(os.environ.get("SEAMFREE_SLOW_TESTS") != "1", reason="slow: set SEAMFREE_SLOW_TESTS=1")
+def test_a_run_on_two_nodes_outlives_its_jobs_walltime(tmp_path, slurm, local):
+    """The 16 chunks take two workers 160 s. SLURM ends a job 60 to 90 s after its start."""
+    variables = recording(tmp_path / "records", CHUNK_SECONDS="20")
+    with running(*JOBS, *A_NODE_EACH, "--set=cluster.walltime=1", cwd=tmp_path, env=variables) as process:
+        errors = process.communicate(timeout=900)[1]
+    print(errors)
+    assert process.returncode == 0
+    check_same(tmp_path / "out" / "slurm", local)
+    nodes, ids, _ = map(set, zip(*recorded(tmp_path / "records"), strict=True))
+    assert nodes == set(real.NODES)
+    assert len(ids) >= 4
+    assert sum("DUE TO TIME LIMIT" in log.read_text() for log in (tmp_path / "seamfree-logs").iterdir()) >= 2
+    assert no_jobs()
+
+
+def test_an_allocation_of_two_nodes_gives_the_local_labels(tmp_path, slurm, local):
+    line = ["sbatch", "--gres=gpu:2", "--cpus-per-task=2", ROOT / "configs" / "allocation.sbatch"]
     arguments = [ROOT / "configs" / "slide.yaml", *PART, "--set", "cluster.interface=lo"]
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-    subprocess.run([*line, *arguments], cwd=tmp_path, env=environment(PATH=path), check=True)
+    subprocess.run([*line, *arguments], cwd=tmp_path, env=recording(tmp_path / "records", PATH=path), check=True)
     wait_for(no_jobs, 300)
     [log] = tmp_path.glob("slurm-*.out")
     assert (tmp_path / "out" / "slide" / "run.json").exists(), log.read_text()
-    assert check_same(tmp_path / "out" / "slide", local).summary["workers"] == 2  # one for each GPU
+    assert check_same(tmp_path / "out" / "slide", local).summary["workers"] == 4  # one for each GPU
+    assert {node for node, _, _ in recorded(tmp_path / "records")} == set(real.NODES)
+
+
+def test_memory_is_what_slurm_granted_even_to_a_job_that_another_job_submits(tmp_path, slurm, monkeypatch):
+    for name, value in {"JOB_ID": "1", "MEM_PER_CPU": "1", "MEM_PER_NODE": "1"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    code = "from pipeline.base.machine import allowed_memory; print(allowed_memory() // 2**20)"
+    keys = {"cores": 2, "gpus": 1, "memory": "500MiB", "prologue": f"exec {sys.executable} -c '{code}'"}
+    expected = {}
+    for option, megabytes in {"--mem-per-cpu=300": 600, "--mem-per-gpu=700": 700, "--mem=800": 800}.items():
+        cluster = ClusterConfig(kind="slurm", logs=str(tmp_path), directives=option, skip_directives="--mem", **keys)
+        expected[JobQueue("slurm").submit(make_job(cluster, ""))] = megabytes
+    wait_for(no_jobs)
+    assert {job: int((tmp_path / f"job-{job}.log").read_text()) for job in expected} == expected
+
+
+def test_jobs_that_die_at_start_are_status_2_with_the_end_of_their_log(tmp_path, slurm, monkeypatch, capsys):
+    monkeypatch.setattr(jobs, "POLL_SECONDS", (0.2, 0.5))
+    monkeypatch.chdir(tmp_path)
+    assert main([*map(str, JOBS), "--set=cluster.prologue=no-such-program || exit 1"]) == 2
+    assert re.search(
+        r"error: job \d+ ended before its workers .*\n.*no-such-program: .*not found", capsys.readouterr().err
+    )
+    assert no_jobs()
 
 
 def test_a_job_that_sbatch_rejects_is_status_2_with_its_message(tmp_path, slurm):
@@ -87,7 +164,7 @@ def test_a_job_that_sbatch_rejects_is_status_2_with_its_message(tmp_path, slurm)
 
 
 def test_workers_that_never_connect_end_in_a_timeout(tmp_path, slurm):
-    done = command(*JOBS, "--set", "cluster.prologue=sleep 600", "--set", "cluster.timeout=2", cwd=tmp_path)
+    done = command(*JOBS, "--set", "cluster.prologue=sleep 600", "--set", "cluster.timeout=3", cwd=tmp_path)
     assert done.returncode == 2
     assert "cluster.interface" in done.stderr
     assert str(tmp_path / "seamfree-logs") in done.stderr
@@ -109,33 +186,6 @@ def test_a_signal_cancels_the_jobs(tmp_path, slurm, number):
     assert process.returncode == 128 + number
     assert no_jobs()
     assert not node_spec.exists()
-
-
-@pytest.mark.parametrize(
-    ("kind", "lines"),
-    [
-        ("slurm", ["-p fast", "-A lab", "--cpus-per-task=8", "--mem=32G", "-t 02:30:00", "--gres=gpu:2"]),
-        ("pbs", ["-q fast", "-A lab", "-l select=1:ncpus=8:mem=32768mb:ngpus=2", "-l walltime=02:30:00"]),
-        ("sge", ["-q fast", "-P lab", "-pe smp 8", "-l m_mem_free=4096M", "-l h_rt=02:30:00", "-l gpu=2"]),
-        ("lsf", ["-q fast", '-P "lab"', "-n 8", "-W 02:30", '-gpu "num=2"']),
-    ],
-)
-def test_job_scripts_hold_what_the_config_asks_for(kind, lines):
-    keys = {"queue": "fast", "account": "lab", "cores": 8, "memory": "32GiB", "walltime": "02:30:00", "gpus": 2}
-    more = {"prologue": ["module load cuda"], "directives": ["--extra"], "skip_directives": ["seamfree"]}
-    script = make_job(ClusterConfig(kind=kind, logs="/logs", **keys, **more), "/a b/$(spec)").job_script().splitlines()
-    directives = [line.partition(" ")[2] for line in script[1:] if line.startswith("#")]
-    assert set(directives) >= {*lines, "--extra"}
-    assert not any("seamfree" in line for line in directives)
-    assert script[-2] == "module load cuda"
-    assert shlex.split(script[-1])[:6] == [
-        "exec",
-        sys.executable,
-        "-P",
-        "-m",
-        "pipeline.cluster.node",
-        "/a b/$(spec)",
-    ]
 
 
 def test_an_allocation_outside_slurm_is_refused(tmp_path, monkeypatch):

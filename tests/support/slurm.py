@@ -1,4 +1,4 @@
-"""A real one-node SLURM with two pretend GPUs, on loopback. It needs root, and Debian's slurm and munge packages."""
+"""A real SLURM of two nodes on loopback, each with two pretend GPUs. It needs root, slurm and munge."""
 
 import os
 import shutil
@@ -10,13 +10,13 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+NODES = ("one", "two")
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "srun")
 
 CONFIG = """\
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
 SlurmctldPort={ports[0]}
-SlurmdPort={ports[1]}
 SlurmUser=root
 AuthType=auth/munge
 AuthInfo=socket={folder}/munge.socket
@@ -25,15 +25,18 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
+SelectTypeParameters=CR_CPU_Memory
+DefMemPerCPU=2000
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
 SlurmdParameters=config_overrides
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
+SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
+SlurmdPidFile={folder}/slurmd-%n.pid
 GresTypes=gpu
-NodeName={host} NodeAddr=127.0.0.1 CPUs=8 RealMemory=64000 Gres=gpu:2
+NodeName=DEFAULT CPUs=8 RealMemory=64000 Gres=gpu:2
+NodeName=one NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]}
+NodeName=two NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]}
 PartitionName=main Nodes=ALL Default=YES State=UP
 """
 
@@ -63,25 +66,27 @@ def ask(*line):
 
 
 @contextmanager
-def one_node_slurm():
+def two_node_slurm():
     """Sets SLURM_CONF while it runs."""
     with tempfile.TemporaryDirectory(prefix="slurm") as name, ExitStack() as stack:
         folder = Path(name)
         folder.chmod(0o755)
-        for part in ("state", "spool"):
+        for part in ("state", *(f"spool-{node}" for node in NODES)):
             (folder / part).mkdir()
         for number in range(2):
             os.mknod(folder / f"gpu{number}", stat.S_IFCHR | 0o600, os.stat(os.devnull).st_rdev)
         (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1]\n")
         host = socket.gethostname().partition(".")[0]
-        (folder / "slurm.conf").write_text(CONFIG.format(host=host, folder=folder, ports=(free_port(), free_port())))
+        (folder / "slurm.conf").write_text(
+            CONFIG.format(host=host, folder=folder, ports=[free_port() for _ in range(3)])
+        )
         (folder / "munge.key").write_bytes(os.urandom(128))
         (folder / "munge.key").chmod(0o400)
         os.environ["SLURM_CONF"] = str(folder / "slurm.conf")
         stack.callback(os.environ.pop, "SLURM_CONF")
 
         def start(*line):
-            log = stack.enter_context((folder / f"{line[0]}.log").open("w"))
+            log = stack.enter_context((folder / f"{line[0]}.log").open("a"))
             daemon = stack.enter_context(subprocess.Popen(line, stdout=log, stderr=log))
             stack.callback(daemon.terminate)
 
@@ -89,7 +94,8 @@ def one_node_slurm():
         start("munged", "--foreground", "--force", f"--socket={folder}/munge.socket", *files)
         wait_for((folder / "munge.socket").exists)
         start("slurmctld", "-D")
-        start("slurmd", "-D")
+        for node in NODES:
+            start("slurmd", "-D", "-N", node)
         try:
             wait_for(lambda: ask("sinfo", "-h", "-o", "%t") == "idle", 60)
         except AssertionError:

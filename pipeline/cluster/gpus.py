@@ -1,0 +1,130 @@
+"""The GPUs that this process may use: those that a scheduler or the user granted, or else all. No context is opened."""
+
+import os
+import re
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from pipeline.base.device import OPENCL_DEVICE, DeviceChoice
+
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+_ORDINAL = "GPU_DEVICE_ORDINAL"
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A GPU that a worker can be given."""
+
+    environment: dict[str, str]  # the variables that select it
+    memory: int  # free bytes; 0 if unknown
+    default: bool  # whether this process would use it without those variables
+    exclusive: bool = False  # whether only one process can use it at a time
+
+
+@dataclass(frozen=True)
+class _Installed:
+    """An NVIDIA GPU, as NVML reports it."""
+
+    uuid: str
+    memory: int
+    exclusive: bool
+    usable: bool  # false if it is closed to computing, or if another process has it exclusively
+
+
+def find_gpus(choice: DeviceChoice) -> list[Gpu]:
+    """The GPUs for this `compute.device`."""
+    cuda = _cuda_gpus() if choice in ("auto", "cuda") else []
+    # SLURM sets CUDA_VISIBLE_DEVICES for AMD and Intel GPUs too, so its entries do not show that CUDA is there.
+    if choice in ("cuda", "cpu") or (cuda and find_spec("cupy") and (shutil.which("nvidia-smi") or _installed_gpus())):
+        return cuda
+    return _opencl_gpus() or cuda
+
+
+def cuda_gpus() -> dict[str, int]:
+    """The NVIDIA GPUs that this process may use: entries for CUDA_VISIBLE_DEVICES, with free bytes (0 if unknown)."""
+    return {gpu.environment[_VISIBLE]: gpu.memory for gpu in _cuda_gpus()}
+
+
+def granted_gpus() -> list[str] | None:
+    """The GPUs that a scheduler or the user named, as numbers, UUIDs or MIG ids. None if nobody named any."""
+    if _VISIBLE in os.environ:
+        entries = [entry.strip() for entry in os.environ[_VISIBLE].split(",")]
+        # CUDA stops at the first entry that is not valid, such as -1 or SLURM's NoDevFiles.
+        stop = next((i for i, e in enumerate(entries) if not (e.isdecimal() or e.startswith(("GPU-", "MIG-")))), None)
+        return entries[:stop]
+    # Grid Engine lists names such as gpu0. Torque writes lines such as host-gpu0 to a file.
+    names = next((value for key, value in os.environ.items() if re.fullmatch("(?i)SGE_HGR_gpu(_card|s)?", key)), "")
+    if "PBS_GPUFILE" in os.environ:
+        with suppress(OSError):
+            names = " ".join(re.findall(r"gpu\d+$", Path(os.environ["PBS_GPUFILE"]).read_text(), re.MULTILINE))
+    found = (re.fullmatch(r"((?:GPU|MIG)-.{8,})|\D*(\d+)", name) for name in names.replace(",", " ").split())
+    return list(dict.fromkeys(match[1] or match[2] for match in found if match)) or None
+
+
+def _cuda_gpus() -> list[Gpu]:
+    installed, entries = _installed_gpus(), granted_gpus()
+    if entries is None:
+        entries = [gpu.uuid for gpu in installed.values() if gpu.usable]
+    elif _VISIBLE not in os.environ and installed:
+        # A scheduler's numbers are NVML's, which may not be CUDA's. If it has hidden the other GPUs, they are neither.
+        uuids = {str(number): gpu.uuid for number, gpu in installed.items()}
+        entries = list(uuids.values()) if len(entries) >= len(uuids) else [uuids.get(e, e) for e in entries]
+    # Without the variable, this process would take any installed GPU, which is right only if all of them are ours.
+    all_ours = _VISIBLE in os.environ or len(entries) >= len(installed)
+    gpus: list[Gpu] = []
+    for entry in entries:
+        known = next((gpu for n, gpu in installed.items() if entry == str(n) or gpu.uuid.startswith(entry)), None)
+        gpu = Gpu({_VISIBLE: entry}, 0, default=all_ours and not gpus)
+        gpus.append(replace(gpu, memory=known.memory, exclusive=known.exclusive) if known else gpu)
+    return gpus
+
+
+def _installed_gpus() -> dict[int, _Installed]:
+    """The NVIDIA GPUs that NVML can read, by its numbers. Empty without CuPy, which is needed to use them."""
+    if find_spec("cupy") is None or find_spec("pynvml") is None:
+        return {}
+    import pynvml
+
+    gpus = {}
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        for number in range(pynvml.nvmlDeviceGetCount()):
+            with suppress(pynvml.NVMLError):  # one broken or forbidden GPU does not hide the others
+                gpus[number] = _read_gpu(pynvml, pynvml.nvmlDeviceGetHandleByIndex(number))
+    return gpus
+
+
+def _read_gpu(pynvml: Any, handle: Any) -> _Installed:
+    memory, exclusive, usable = 0, False, True
+    with suppress(pynvml.NVMLError):  # not every GPU answers these
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle).free
+    with suppress(pynvml.NVMLError):
+        mode = pynvml.nvmlDeviceGetComputeMode(handle)
+        exclusive, usable = (
+            mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
+            mode != pynvml.NVML_COMPUTEMODE_PROHIBITED,
+        )
+        if exclusive:
+            usable = all(user.pid == os.getpid() for user in pynvml.nvmlDeviceGetComputeRunningProcesses(handle))
+    return _Installed(pynvml.nvmlDeviceGetUUID(handle), memory, exclusive, usable)
+
+
+def _opencl_gpus() -> list[Gpu]:
+    if find_spec("pyopencl") is None:
+        return []
+    # SLURM sets both variables to the same numbers, but AMD's driver applies the second to what the first has left.
+    renumbered = {}
+    if (ordinals := os.environ.get(_ORDINAL)) and ordinals == os.environ.get("ROCR_VISIBLE_DEVICES"):
+        renumbered[_ORDINAL] = ",".join(map(str, range(ordinals.count(",") + 1)))
+    os.environ.update(renumbered)
+    from pipeline.backends.gpu.opencl import list_devices
+
+    devices = list_devices(gpu_only=True)
+    numbers, granted = list(range(len(devices))), granted_gpus() or []
+    if len(granted) < len(devices):  # the driver also lists GPUs that are not ours
+        numbers = [number for number in numbers if str(number) in granted] or numbers
+    return [Gpu({OPENCL_DEVICE: str(n), **renumbered}, devices[n].global_mem_size, n == 0) for n in numbers]
