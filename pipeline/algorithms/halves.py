@@ -36,7 +36,7 @@ def join_fragments(halves: Sequence[Fragments], boxes: Sequence[Box], axis: int,
         for a in range(3)
     )
     sums = _join_sums(halves, numbers, linked, len(firsts), layout)
-    return Fragments(RunLengths.encode(labels.view(np.int32)), firsts, sums, crossings)
+    return Fragments(RunLengths.encode(labels), firsts, sums, crossings)
 
 
 def join_filtered(halves: Sequence[np.ndarray | None], boxes: Sequence[Box], axis: int) -> np.ndarray | None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 
 from pipeline.base.geometry import Box, ceil_div
 from pipeline.base.jit import jit
@@ -20,7 +21,7 @@ class RunLengths:
 
     @classmethod
     def encode(cls, labels: np.ndarray) -> "RunLengths":
-        """Encode (z, y, x) of int32 that are not negative."""
+        """Encode (z, y, x) of unsigned integers."""
         starts = np.zeros((*labels.shape[:2], ceil_div(labels.shape[2], WORD)), np.uint32)
         return cls(starts, _encode(labels, starts))
 
@@ -32,6 +33,12 @@ class RunLengths:
     def lookup(self, table: np.ndarray) -> "RunLengths":
         """The same runs, with each value replaced by its entry in `table`."""
         return RunLengths(self.starts, table.take(self.values))
+
+    def sizes(self, box: Box, count: int) -> np.ndarray:
+        """For each value under `count`, its pixels within a box."""
+        sizes = np.zeros(count, np.int64)
+        _add_sizes(self.starts, self.first_runs, self.values, box.start, box.stop, sizes)
+        return sizes
 
     def paint(self, box: Box, out: np.ndarray, at: Box) -> None:
         """Decode the values of `box` into the box `at` of `out`."""
@@ -52,14 +59,21 @@ class LabelledChunk:
     runs: RunLengths  # of fragment numbers
     labels: np.ndarray  # indexed by fragment number; entry 0, for masked pixels, is 0
 
+    @classmethod
+    def encode(cls, labels: np.ndarray, box: Box) -> "LabelledChunk":
+        """The labels of a box, with each run as a fragment of its own."""
+        runs = RunLengths.encode(labels)
+        numbers = np.arange(1, len(runs.values) + 1, dtype=np.uint32)
+        return cls(box, RunLengths(runs.starts, numbers), np.pad(runs.values, (1, 0)))
+
 
 @jit
 def _encode(labels: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    values = np.empty(labels.size, np.uint32)
+    values = np.empty(labels.size, labels.dtype)
     count = 0
     for z in range(labels.shape[0]):
         for y in range(labels.shape[1]):
-            previous = -1
+            previous = labels[z, y, 0]
             for x in range(labels.shape[2]):
                 label = labels[z, y, x]
                 new = int((label != previous) | (x % WORD == 0))
@@ -108,3 +122,18 @@ def _paint(
                         run += bits >> bit & 1
                         if x + bit >= left:
                             row[to + bit] = values[run]
+
+
+@jit
+def _add_sizes(
+    starts: np.ndarray, first_runs: np.ndarray, values: np.ndarray, start: tuple, stop: tuple, sizes: np.ndarray
+) -> None:
+    for z in range(start[0], stop[0]):
+        for y in range(start[1], stop[1]):
+            for word in range(start[2] // WORD, (stop[2] + WORD - 1) // WORD):
+                run, left, ends = np.uint64(first_runs[z, y, word]), word * WORD, np.int64(starts[z, y, word]) >> 1
+                ends |= 1 << WORD - 1
+                while ends:
+                    right = word * WORD + trailing_zeros(ends) + 1
+                    sizes[values[run]] += max(min(right, stop[2]) - max(left, start[2]), 0)
+                    run, left, ends = run + np.uint64(1), right, ends & ends - 1

@@ -84,7 +84,7 @@ def run_loaded(
     config: Config, overwrite: bool, shard: tuple[int, int] | None, file: str | os.PathLike[str] | None
 ) -> Result | Batch:
     """As `run`, for a config that has been read from `file`, which the run must not replace."""
-    protected = {"the config": [Path(file)]} if file else {}
+    protected = {"config": [Path(file)]} if file else {}
     start = partial(start_cluster, config.compute, config.cluster)
     if not is_batch(config, shard):
         return _run_one(config, overwrite, start, protected)
@@ -92,7 +92,7 @@ def run_loaded(
     configs = configs_of(config, shard)
     for member in configs_of(config, None):
         for key, paths in Inputs.named_by(member).local.items():
-            protected.setdefault(f"the batch's {key}", []).extend(paths)
+            protected.setdefault(key, []).extend(paths)
     _check_performance_report(config, Guard(protected))
     batch = Batch(config.output.path, Guard(protected))
     with ExitStack() as stack:

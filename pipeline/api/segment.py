@@ -122,7 +122,7 @@ def _label(
     cell = choose_chunk(chunk, Costs(source.info, spec), source.tile, ThreadExecutor().hardware(device))
     plan = Plan(source.info, scaling, spec, cell)
     with temporary_runner(source, plan, device) as runner:
-        labels = np.empty(plan.image.shape, label_dtype(find_regions(runner, table=False)))
+        labels = np.empty(plan.image.shape, label_dtype(find_regions(runner)))
 
         def paint(context: TaskContext, index: int) -> None:
             box = plan.chunks.box(index)

@@ -38,7 +38,7 @@ class Guard:
             if own & _identities(folder):
                 break
         if harmed:
-            raise UserError(f"writing {target} would replace {harmed[0]}, which is an input: {advice}")
+            raise UserError(f"the command would replace its own {harmed[0]}, which is an input: {advice}")
 
 
 def _identities(path: Path) -> set[Identity]:

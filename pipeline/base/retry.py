@@ -44,7 +44,7 @@ def may_pass(error: BaseException, wrapped: bool = False) -> bool:
         return True
     if isinstance(error, OSError) and error.errno is not None:
         return error.errno not in _LASTING
-    if error.__cause__ is not None:
+    if error.__cause__ is not None and error.__cause__ is not error:
         return may_pass(error.__cause__, wrapped=True)
     # Decoders report a damaged file as an OSError with no number, and a reader has then put it in its own words.
     return type(error) is OSError and not wrapped

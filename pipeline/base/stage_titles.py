@@ -5,7 +5,6 @@ cuts it off.
 """
 
 _TITLES = {
-    "probe": "find devices",
     "resume": "check finished",
     "check": "check result",
     "stitch": "stitch chunks",

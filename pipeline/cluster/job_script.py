@@ -65,15 +65,14 @@ def make_job(cluster: ClusterConfig, spec_file: str, node: str = "1") -> Any:
 
 
 def warn_of_ambiguous_walltime(cluster: ClusterConfig) -> None:
-    """Say how the walltime is read, if the scheduler would read it differently or YAML 1.1 may have converted it."""
+    """Say how the walltime is read, if schedulers differ on it or YAML 1.1 may have converted it."""
     text, kind = cluster.walltime, cluster.kind
     # PBS and SGE read a number as seconds, and YAML 1.1 turns an unquoted 1:30:00 into 5400. LSF reads 2:30 as hours.
     number = text.isdecimal() and (kind in ("pbs", "sge") or int(text) >= 600)
     if number or (kind == "lsf" and text.count(":") == 1 and "-" not in text):
         log.warning(
-            'cluster.walltime %s is read as %s, so it is %s. To avoid doubt, write "HOURS:MINUTES:SECONDS" in quotes',
+            'cluster.walltime %s can be read in two ways; here it is %s. Write "HOURS:MINUTES:SECONDS" to be sure',
             text,
-            "minutes" if number else "minutes and seconds",
             _walltime(cluster.walltime_seconds, "slurm"),
         )
 

@@ -5,10 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from pipeline.base.device import Device, Hardware
 from pipeline.base.machine import allowed_cores, allowed_memory
-from pipeline.cluster.gpus import Gpu, cuda_gpus, find_gpus, granted_gpus
+from pipeline.cluster.gpus import Gpu, find_gpus, granted_gpus
 from pipeline.config.compute import ComputeConfig
-
-__all__ = ["JobRequest", "WorkerSlot", "cuda_gpus", "plan_workers"]
 
 log = logging.getLogger(__name__)
 

@@ -21,14 +21,18 @@ Line = Annotated[str, Field(min_length=1), BeforeValidator(_one_line)]
 ChunkLength = Annotated[Count, Field(ge=MIN_CHUNK)]
 
 
-def _seconds(walltime: str) -> int:
-    """The length of a walltime that is written as SLURM reads it. 0 means no limit."""
+def _seconds(walltime: str, kind: str | None) -> int:
+    """The length of a walltime, or 0 for no limit. It is read as SLURM does, but for a scheduler's short forms."""
     if walltime.lower() in ("unlimited", "infinite"):
         return 0
     if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", walltime)):
         raise ValueError("should be HOURS:MINUTES:SECONDS, DAYS-HOURS:MINUTES:SECONDS, MINUTES:SECONDS or MINUTES")
     days, fields = match[1], [int(field) for field in match[2].split(":")]
-    units = (3600, 60, 1) if days or len(fields) == 3 else (60, 1)
+    units: tuple[int, ...] = (3600, 60, 1) if days or len(fields) == 3 else (60, 1)
+    if not days and len(fields) == 1 and kind in ("pbs", "sge"):
+        units = (1,)
+    elif not days and len(fields) == 2 and kind == "lsf" and fields[0] < 24:
+        units = (3600, 60)
     return 86400 * int(days or 0) + sum(field * unit for field, unit in zip(fields, units, strict=False))
 
 
@@ -72,12 +76,12 @@ class ClusterConfig(Section):
     @property
     def walltime_seconds(self) -> int:
         """0 means no limit."""
-        return _seconds(self.walltime)
+        return _seconds(self.walltime, self.kind)
 
     @field_validator("walltime")
     @classmethod
     def _is_a_time(cls, walltime: str, info: ValidationInfo) -> str:
-        if not _seconds(walltime) and info.data.get("kind") in ("pbs", "sge", "lsf"):
+        if not _seconds(walltime, info.data.get("kind")) and info.data.get("kind") in ("pbs", "sge", "lsf"):
             raise ValueError("should be a time above zero")
         return walltime
 

@@ -66,4 +66,4 @@ def _check_target(result: Result, to: Path) -> None:
     if os.path.lexists(to):
         inputs = Inputs.remaining(validate(Config, result.record.config)).local
         own = [result.path / name for name in (SUMMARY, *ALL_ENTRIES)]
-        Guard(inputs | {"the result's": own}, result.path).check(to, "choose another name")
+        Guard(inputs | {"result file": own}, result.path).check(to, "choose another name")

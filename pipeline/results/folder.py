@@ -43,7 +43,8 @@ class ResultFolder:
     def __init__(self, config: Config, inputs: Inputs, protected: Mapping[str, list[Path]] | None = None) -> None:
         self.path, self._config, self._inputs = Path(config.output.path), config, inputs
         self._state, self._scans = self.path / STATE, retry(inputs.scan)
-        self._protected = {**(protected or {}), **inputs.local}
+        others, own = protected or {}, inputs.local
+        self._protected = {key: [*others.get(key, ()), *own.get(key, ())] for key in (*others, *own)}
         self.fingerprints = {key: found.fingerprint for key, found in self._scans.items()}
         self.complete = False  # whether it holds this run's finished result
         self._record: dict[str, Any] = {}  # of this run, once it has begun

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from pipeline.algorithms.halves import halve
 from pipeline.base.device import DeviceMemoryError
-from pipeline.base.geometry import Box, vec
+from pipeline.base.geometry import Box
 from pipeline.base.limits import MIN_CHUNK
 
 Value = TypeVar("Value")
@@ -20,7 +21,5 @@ def in_pieces(work: Callable[[Box], Value], box: Box) -> Iterator[tuple[Box, Val
     else:
         yield box, outcome
         return
-    axis = box.shape.index(max(box.shape))
-    middle = box.start[axis] + box.shape[axis] // 2
-    yield from in_pieces(work, Box(box.start, vec(middle if a == axis else box.stop[a] for a in range(3))))
-    yield from in_pieces(work, Box(vec(middle if a == axis else box.start[a] for a in range(3)), box.stop))
+    for half in halve(box, box.shape.index(max(box.shape))):
+        yield from in_pieces(work, half)

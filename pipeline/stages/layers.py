@@ -8,7 +8,6 @@ from functools import partial
 import numpy as np
 
 from pipeline.algorithms.backend import Packer, Tiles
-from pipeline.algorithms.label_runs import sizes_within
 from pipeline.algorithms.run_lengths import LabelledChunk
 from pipeline.backends import get_backend
 from pipeline.base.device import DeviceMemoryError
@@ -178,7 +177,7 @@ def _pack(
         frames, coarse = backend.pack(chunks, block, tiles, next_step)
     for level in levels:
         layer.store(outputs, level, layer.levels[level].shards.position(index), frames[level])
-    sizes = (sizes_within(each.runs, (each.box & block).within(each.box), len(each.labels)) for each in chunks)
+    sizes = (each.runs.sizes((each.box & block).within(each.box), len(each.labels)) for each in chunks)
     tally = Tally.total(Tally.of(each.labels, size) for each, size in zip(chunks, sizes, strict=True))
     return None if coarse is None else coarse[None], tally
 

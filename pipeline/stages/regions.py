@@ -44,7 +44,7 @@ def make_regions(runner: StageRunner, keep_filtered: bool, table_is_final: bool)
     return NumberedLayer(stored, count, tally, open_chunks)
 
 
-def find_regions(runner: StageRunner, table: bool = False) -> int:
+def find_regions(runner: StageRunner) -> int:
     """Steps 1 and 2, with no table. Returns the number of regions."""
     return _find_regions(runner, False, None)[0]
 

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from pipeline.algorithms.label_runs import encode
 from pipeline.algorithms.run_lengths import LabelledChunk
 from pipeline.base.geometry import Box
 from pipeline.config import Config
@@ -22,4 +21,4 @@ def reuse_regions(runner: StageRunner, config: Config) -> NumberedLayer:
 
 
 def _read_reused(context: TaskContext, block: Box, regions: Segmentation) -> list[LabelledChunk]:
-    return [encode(regions.read(block), block)]
+    return [LabelledChunk.encode(regions.read(block), block)]

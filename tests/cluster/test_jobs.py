@@ -55,8 +55,6 @@ def test_job_scripts_hold_what_the_config_asks_for(kind, lines):
         ("1-12:30", "36:30:00", "36:30"),
         ("2-0", "48:00:00", "48:00"),
         ("30:00", "00:30:00", "00:30"),
-        ("90", "01:30:00", "01:30"),
-        ("'90'", "01:30:00", "01:30"),
         ("1:30:00", "01:30:00", "01:30"),
         ("100:00:00", "100:00:00", "100:00"),
         ("00:00:45", "00:00:45", "00:01"),
@@ -80,15 +78,17 @@ def test_a_walltime_that_is_not_a_time_is_refused_and_slurm_takes_no_limit():
     ("kind", "typed", "read_as"),
     [
         ("slurm", "%YAML 1.1\n---\n1:30:00", "90:00:00"),
-        ("pbs", "90", "01:30:00"),
-        ("lsf", "2:30", "00:02:30"),
+        ("pbs", "5400", "01:30:00"),
+        ("sge", "'90'", "00:01:30"),
+        ("lsf", "30:00", "00:30:00"),
+        ("lsf", "2:30", "02:30:00"),
         ("slurm", "90", None),
         ("lsf", "1:30:00", None),
     ],
 )
 def test_an_ambiguous_walltime_gets_a_warning_that_says_how_it_is_read(caplog, kind, typed, read_as):
     warn_of_ambiguous_walltime(ClusterConfig(kind=kind, walltime=parse_yaml(typed, "")))
-    assert f"so it is {read_as}" in caplog.text if read_as else not caplog.text
+    assert f"here it is {read_as}" in caplog.text if read_as else not caplog.text
 
 
 class Queue:

@@ -17,7 +17,7 @@ def label_core(
     """Label the core's fragments, and add up their pixels."""
     core, inner = boxes.core, boxes.inner
     labels, count = components(filtered[0], links, inner)
-    runs = RunLengths.encode(labels)
+    runs = RunLengths.encode(labels.view(np.uint32))
 
     firsts, sums = np.empty(count, np.int64), np.zeros((count, layout.width), np.int64)
     _add_places(labels, core.start, boxes.image, layout.ndim, layout.lowest_at, firsts, sums)

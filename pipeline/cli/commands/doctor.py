@@ -28,7 +28,7 @@ def main(_: argparse.Namespace) -> None:
 def _report() -> Iterator[str]:
     from pipeline.backends import get_backend, why_unavailable
     from pipeline.base.machine import allowed_cores, allowed_memory
-    from pipeline.cluster.resources import cuda_gpus
+    from pipeline.cluster.gpus import cuda_gpus
 
     yield f"seamfree {__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}"
     yield "libraries: " + ", ".join(f"{name} {metadata.version(name)}" for name in _LIBRARIES)
