@@ -1,0 +1,197 @@
+"""The rule that splits touching instances: a distance watershed whose links each depend only on the pixels nearby.
+
+The kernels take flat arrays with a border of one pixel, and the strides of z, y and x. In 2-D the stride of z is 0.
+"""
+
+import heapq
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline.algorithms.distance import CAP, smoothed_distance
+from pipeline.algorithms.holes import BORDER, FOREGROUND, HOLE, OPEN, find_holes, position_of
+from pipeline.base.errors import UserError
+from pipeline.base.geometry import Box, Vec, vec
+from pipeline.base.jit import inline, jit
+
+MAX_DIAMETER = 256  # pixels along any axis; the halo is about 2.4 diameters
+DIP = CAP // 40  # a valley no deeper than this does not separate two peaks; the diameter is CAP
+
+_SEEN = 8  # the flag of a pixel that a search has met; the three lower bits are its links along z, y and x
+_PIXEL_BITS = 2**32 - 1  # of a key
+
+
+@dataclass(frozen=True)
+class SplitRule:
+    """The integer settings of the split. Sizes are in pixels along z, y and x, and 0 along z in 2-D."""
+
+    axes: int  # links span the last 2 or 3 axes
+    steps: Vec | None = None  # a pixel's size, where the diameter is CAP; None leaves connected patches as they are
+    hole: Vec = (0, 0, 0)  # the box that a hole fits in
+    smoothing: Vec = (0, 0, 0)  # the radii of the box that distances are averaged over
+    reach: Vec = (0, 0, 0)  # how far a peak looks for a higher pixel
+
+    @classmethod
+    def of(cls, diameter: float | None, spacing: tuple[float, ...]) -> "SplitRule":
+        """Round the user's settings. `diameter` is in pixels along x, and `spacing` is each pixel size over x's."""
+        if diameter is None:
+            return cls(len(spacing))
+        spans = [diameter / size for size in spacing]
+        if not all(0 < span <= MAX_DIAMETER for span in spans):
+            raise UserError(
+                f"instances.diameter is {max(spans):g} pixels along the finest axis, and must be above 0 and at most "
+                f"{MAX_DIAMETER}: for larger instances, use a coarser input.level"
+            )
+        return cls(
+            len(spacing),
+            steps=vec((round(CAP / max(span, 1)) for span in spans), fill=0),
+            hole=vec((math.ceil(span / 4) for span in spans), fill=0),
+            smoothing=vec((round(math.ceil(diameter / 10) / size) for size in spacing), fill=0),
+            reach=vec((2 * math.ceil(span / 4) for span in spans), fill=0),
+        )
+
+    @property
+    def halo(self) -> Vec:
+        """How far from the core the pixels lie that can affect its links."""
+        if self.steps is None:
+            return vec([1] * self.axes, fill=0)
+        # A link can come from a peak one reach away, which reads heights one reach further. A height depends on
+        # distances within the smoothing, those on pixels within the cap, and whether these are holes on pixels around.
+        parts = list(zip(self.reach, self.smoothing, self.steps, self.hole, strict=True))[-self.axes :]
+        return vec((2 * reach + smoothing + (CAP - 1) // step + hole for reach, smoothing, step, hole in parts), fill=0)
+
+
+def instance_links(rule: SplitRule, foreground: np.ndarray, core: Box) -> np.ndarray:
+    """The links whose connected components are the instances.
+
+    `foreground` is the (z, y, x) bool array of the core and its halo, clipped to the image, and `core` is in its
+    coordinates. The result is uint8 of shape (*core.shape, rule.axes): 1 where a pixel is linked to the next one along
+    that axis, even if the next one is outside the core.
+    """
+    border = vec([1] * rule.axes, fill=0)
+    kinds = np.pad(np.ascontiguousarray(foreground, np.uint8), [(b, b) for b in border], constant_values=BORDER)
+    window, core = Box.of(foreground.shape).shift(border), core.shift(border)
+    links = np.empty((*core.shape, rule.axes), np.uint8)
+    if rule.steps is None:
+        for axis, offset in enumerate(np.eye(3, dtype=int)[-rule.axes :]):
+            links[..., axis] = (kinds[core.slices] == FOREGROUND) & (kinds[core.shift(offset).slices] == FOREGROUND)
+        return links
+
+    strides = (kinds[0].size if rule.axes == 3 else 0, kinds.shape[2], 1)
+    find_holes(kinds.reshape(-1), kinds.shape, strides, rule.hole)
+    distances = smoothed_distance(kinds[window.slices] != OPEN, rule.axes, rule.steps, rule.smoothing)
+    distances += 1
+    distances *= foreground
+    heights = np.pad(distances, [(b, b) for b in border])  # 0 everywhere but in the foreground
+    del distances
+
+    flags = np.zeros(kinds.shape, np.uint8)
+    starts = core.grow(rule.reach) & window
+    # A rise times its axis's weight is in proportion to the slope.
+    weights = vec((math.lcm(*rule.steps[-rule.axes :]) // step for step in rule.steps[-rule.axes :]), fill=0)
+    flat = heights.reshape(-1), flags.reshape(-1), kinds.shape, strides
+    peaks = _link_uphill(*flat, starts.start, starts.stop, weights)
+    _link_peaks(*flat, peaks, kinds.reshape(-1), rule.reach, rule.hole)
+    for axis in range(rule.axes):
+        links[..., axis] = (flags[core.slices] & 1 << (3 - rule.axes + axis)) != 0
+    return links
+
+
+@jit
+def _link_uphill(
+    heights: np.ndarray, flags: np.ndarray, shape: Vec, strides: Vec, start: Vec, stop: Vec, weights: Vec
+) -> np.ndarray:
+    """Link each pixel of a box up its steepest slope, and to its neighbours at the cap. Returns the peaks."""
+    peaks = []
+    for z in range(start[0], stop[0]):
+        for y in range(start[1], stop[1]):
+            row = (z * shape[1] + y) * shape[2]
+            for pixel in range(row + start[2], row + stop[2]):
+                height = np.int64(heights[pixel])
+                if height == 0:
+                    continue
+                # Neighbours are tried in raster order, so that the last wins a tie. An earlier one must truly rise.
+                best, lower_end, bit = 0, pixel, 0
+                for axis in range(3):
+                    slope = (heights[pixel - strides[axis]] - height) * weights[axis]
+                    if slope >= max(best, 1):
+                        best, lower_end, bit = slope, pixel - strides[axis], 1 << axis
+                for axis in range(2, -1, -1):
+                    slope = (heights[pixel + strides[axis]] - height) * weights[axis]
+                    if slope >= best and strides[axis]:
+                        best, lower_end, bit = slope, pixel, 1 << axis
+                        if height > CAP:
+                            flags[pixel] |= bit
+                flags[lower_end] |= bit
+                if bit == 0:
+                    peaks.append(pixel)
+    return np.array(peaks)
+
+
+@jit
+def _link_peaks(
+    heights: np.ndarray,
+    flags: np.ndarray,
+    shape: Vec,
+    strides: Vec,
+    peaks: np.ndarray,
+    kinds: np.ndarray,
+    reach: Vec,
+    hole: Vec,
+) -> None:
+    """Search from each peak for a higher pixel, and link the pixels that the search took."""
+    for peak in peaks:
+        # The way to a higher pixel may dip only because it must go around a corner, or around a hole.
+        detour = (1, 1, 1)
+        for stride in strides:
+            if kinds[peak - stride] == HOLE or kinds[peak + stride] == HOLE:
+                detour = (hole[0] + 1, hole[1] + 1, hole[2] + 1)
+        for first in (True, False):
+            lowest, radii = (max(heights[peak] - DIP, 1), reach) if first else (1, detour)
+            taken = _search(heights, flags, shape, strides, peak, lowest, radii)
+            found = _key(heights, taken[-1]) < _key(heights, peak)
+            for pixel in taken:
+                for axis in range(3):
+                    if (first or found) and strides[axis] and flags[pixel + strides[axis]] & _SEEN:
+                        flags[pixel] |= 1 << axis
+            for pixel in taken:
+                flags[pixel] ^= _SEEN
+            if found:
+                break
+
+
+@jit
+def _search(
+    heights: np.ndarray, flags: np.ndarray, shape: Vec, strides: Vec, peak: int, lowest: int, radii: Vec
+) -> list[int]:
+    """Take a peak, then always the highest neighbour of the pixels taken so far, until one is higher than the peak.
+
+    It keeps within `radii` of the peak and at or above `lowest`. Returns the pixels taken, which it leaves _SEEN.
+    """
+    centre, peak_key = position_of(peak, shape), _key(heights, peak)
+    queue, taken = [peak_key], []
+    flags[peak] |= _SEEN
+    while queue:
+        key = heapq.heappop(queue)
+        pixel = -key & _PIXEL_BITS
+        taken.append(pixel)
+        if key < peak_key:
+            break
+        position = position_of(pixel, shape)
+        for axis in range(3):
+            for side in (-1, 1):
+                other = pixel + side * strides[axis]
+                near = abs(position[axis] + side - centre[axis]) <= radii[axis]
+                if near and heights[other] >= lowest and not flags[other] & _SEEN:
+                    flags[other] |= _SEEN
+                    heapq.heappush(queue, _key(heights, other))
+    for key in queue:
+        flags[-key & _PIXEL_BITS] ^= _SEEN
+    return taken
+
+
+@inline
+def _key(heights: np.ndarray, pixel: int) -> np.int64:
+    """A pixel's place in the queue: the highest comes first, and among equals the last in raster order."""
+    return -(np.int64(heights[pixel]) << 32 | pixel)
