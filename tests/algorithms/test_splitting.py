@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from scipy import ndimage
+from skimage.feature import peak_local_max
 
 from pipeline.algorithms.features import MASKED
 from pipeline.algorithms.splitting import MAX_DIAMETER, SplitRule, instance_links
@@ -44,6 +45,7 @@ def random_mask(rng, shape, kind):
         ((7, 8, 9), None, (2, 1, 1)),
         ((30, 33), 1, (1, 1)),
         ((30, 33), 2, (1, 1)),
+        ((70, 73), 4, (1, 1)),  # the halo has the least to spare here
         ((50, 53), 5, (1, 1)),
         ((40, 90), 12.5, (1.7, 1)),
         ((90, 30), 7, (0.5, 1)),
@@ -93,7 +95,7 @@ def test_two_discs_or_balls_split_at_their_neck(diameter, spacing, direction):
 
 
 @pytest.mark.parametrize("diameter", [1, 2, 10])
-def test_a_wide_blob_stays_complete(diameter):
+def test_a_wide_blob_is_one_instance(diameter):
     y, x = np.mgrid[-80:80, -80:80]
     lobed = np.hypot(y, x) < 60 + 15 * np.cos(5 * np.arctan2(y, x))
     assert split(lobed, diameter).max() == 1
@@ -105,11 +107,18 @@ def test_an_empty_mask_has_no_links():
 
 
 @pytest.mark.parametrize("width", [3, 11, 20, 40])
-def test_a_bar_stays_complete_at_any_angle(width):
+def test_a_bar_is_one_instance_at_any_angle(width):
     y, x = np.mgrid[:200, :200] - 99.7
     for angle in np.radians([0, 1, 3, 10, 22, 45, 80, 91, 135, 170]):
         along, across = y * np.sin(angle) + x * np.cos(angle), y * np.cos(angle) - x * np.sin(angle)
         assert split((abs(across) < width / 2) & (abs(along) < 90), 20).max() == 1
+
+
+@pytest.mark.parametrize("width", [3, 11, 30])
+def test_a_ring_has_no_more_pieces_than_its_smoothed_distance_has_peaks(width):
+    ring = abs(np.hypot(*(np.mgrid[:140, :140] - 69.7)) - 50) < width / 2
+    peaks = peak_local_max(ndimage.gaussian_filter(ndimage.distance_transform_edt(ring), 2), min_distance=10)
+    assert split(ring, 20).max() <= len(peaks)
 
 
 def test_a_small_hole_does_not_split_a_disc():

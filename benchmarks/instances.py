@@ -1,0 +1,169 @@
+"""Instances of real nuclei beside scikit-image's distance watershed, by object F1 at an IoU above 0.5.
+
+The images are those in the folder `nuclei` beside the slide's. The settings here were chosen on these same images, so
+each watershed also gets the best of a grid of settings.
+"""
+
+import itertools
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import imagecodecs
+import numpy as np
+import tifffile
+from scipy import ndimage
+from skimage.color.colorconv import rgb2gray
+from skimage.feature.peak import peak_local_max
+from skimage.filters.thresholding import threshold_otsu
+from skimage.segmentation import watershed
+
+import pipeline
+from benchmarks.common import Row, cpu_seconds, mosaic
+from pipeline.algorithms.features import MASKED
+from pipeline.algorithms.splitting import SplitRule, instance_links
+from pipeline.api.train import train
+from pipeline.backends.cpu.links import components
+from pipeline.base.geometry import Box, vec
+from pipeline.config import load_config
+
+DIAMETER = 18  # the median equivalent diameter of the histology images' nuclei, in pixels
+MIN_SIZE = 30
+NUCLEUS, RIM = 2, 3  # classes; the background is 1
+STACK = {"of": {"channel": 0, "above": 9000}, "diameter": 22, "min_size": 500}
+_QUIET = {"compute": {"device": "cpu", "threads": 1}, "cluster": {"dashboard": None}}
+
+
+def rows(slide: Path) -> Iterator[Row]:
+    folder = slide.parents[1] / "nuclei"
+    images = sorted(folder.glob("histology_??????????.png"))
+    if len(images) < 4:
+        yield Row("instances of nuclei", "not run: the folder of nuclei is missing")
+        return
+    truths = [imagecodecs.imread(image.with_stem(f"{image.stem}_labels")) for image in images]
+    yield from _fused_rows(truths)
+    yield from _image_rows(images, truths)
+    yield _stack_row(folder)
+    yield _speed_row(np.vstack(truths) > 0)
+
+
+def _fused_rows(truths: list[np.ndarray]) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as name:
+        paths = [Path(name, f"{index}.tif") for index in range(len(truths))]
+        for path, truth in zip(paths, truths, strict=True):
+            tifffile.imwrite(path, (truth > 0).astype(np.uint8))
+
+        def score(diameter: float | None) -> float:
+            instances = {"of": {"channel": 0, "above": 0.5}, "diameter": diameter}
+            return _f1(truths, (_instances({"input": {"path": path}, "instances": instances}) for path in paths))
+
+        scores, unsplit = {share: score(share * DIAMETER) for share in (0.6, 0.8, 1, 1.25, 1.5)}, score(None)
+    peer = max(_f1(truths, found) for found in _watersheds([truth > 0 for truth in truths]))
+    result = f"{scores[1]:.3f}; the watershed {peer:.3f}; unsplit {unsplit:.3f}"
+    yield Row("F1 of the true nuclei, fused and then split", result, "within 0.02", scores[1] >= peer - 0.02)
+    measure = f"the same, with {', '.join(map(str, scores))} times their median diameter"
+    yield Row(measure, ", ".join(f"{value:.3f}" for value in scores.values()))
+
+
+def _image_rows(images: list[Path], truths: list[np.ndarray]) -> Iterator[Row]:
+    """An SVM weighs its classes the same, which widens the rarer nuclei. A class for their surroundings undoes that."""
+    colours = [imagecodecs.imread(image)[..., :3] for image in images]
+    greys = [rgb2gray(colour) for colour in colours], [colour[..., 1] for colour in colours]
+    masks = [[plane < threshold_otsu(plane) for plane in planes] for planes in greys]
+    masks += [[ndimage.binary_fill_holes(mask) for mask in group] for group in masks]
+    peer = max(_f1(truths, found, size) for group in masks for found in _watersheds(group) for size in (20, 30, 40))
+
+    plain = [np.where(truth > 0, NUCLEUS, 1) for truth in truths]
+    rimmed = [np.where((a == 1) & (ndimage.distance_transform_edt(a == 1) <= 5), RIM, a) for a in plain]
+    ours = _f1(truths, _held_out(images, rimmed))
+    yield Row(
+        "F1 of nuclei, each image by an SVM of the other three: nucleus, 5 pixels around it, and background",
+        f"{ours:.3f}; Otsu's threshold with the watershed {peer:.3f}",
+        "0.70, and the watershed's",
+        ours >= max(0.7, peer),
+    )
+    yield Row("the same, with nucleus and background alone", f"{_f1(truths, _held_out(images, plain)):.3f}")
+
+
+def _held_out(images: list[Path], annotations: list[np.ndarray]) -> Iterator[np.ndarray]:
+    """The instances of each image, by an SVM on the green channel of the other images."""
+    for image in images:
+        with tempfile.TemporaryDirectory() as name:
+            for other, classes in zip(images, annotations, strict=True):
+                tifffile.imwrite(Path(name, f"{other.stem}.tif"), classes.astype(np.uint8))
+            others = {"path": [other for other in images if other != image], "channels": [1]}
+            svm = {"annotations": Path(name, "{stem}.tif"), "features": ["value"]}
+            train(load_config({"input": others, "svm": svm, "output": {"path": Path(name, "model")}, **_QUIET}))
+            yield _instances(
+                {
+                    "input": {"path": image, "channels": [1]},
+                    "svm": {"model": Path(name, "model", "model.npz")},
+                    "instances": {"of": NUCLEUS, "diameter": DIAMETER, "min_size": MIN_SIZE},
+                }
+            )
+
+
+def _stack_row(folder: Path) -> Row:
+    stack, truth = tifffile.imread(folder / "stack.tif"), tifffile.imread(folder / "stack_labels.tif")
+    matched, nuclei, found = _counts(truth, _instances({"input": {"path": folder / "stack.tif"}, "instances": STACK}))
+    smooth = ndimage.gaussian_filter(stack, 1)
+    mask = ndimage.binary_fill_holes(smooth > threshold_otsu(smooth))
+    peers = (_counts(truth, labels, 500) for (labels,) in _watersheds([mask]))
+    peer = max(peers, key=lambda counts: (counts[0], -counts[2]))
+    result = f"{matched} of {nuclei}, in {found} instances; Otsu's threshold with the watershed {peer[0]}, in {peer[2]}"
+    return Row("nuclei matched in a stack, from a threshold", result, "19", matched >= 19)
+
+
+def _speed_row(nuclei: np.ndarray, side: int = 2048) -> Row:
+    mask, rule = mosaic(nuclei, side, side), SplitRule.of(20, (1, 1))
+    ours = min(cpu_seconds(lambda: instance_links(rule, mask[None], Box.of(mask.shape))) for _ in range(3))
+    peer = cpu_seconds(lambda: watershed(-ndimage.distance_transform_edt(mask), mask=mask))
+    rate = mask.size / ours / 1e6
+    result = f"{rate:.0f} Mpx/s, {peer / ours:.1f} times a distance transform and a watershed"
+    return Row(f"the links of {side}² of fused nuclei, diameter 20, one core", result, "30 Mpx/s", rate >= 30)
+
+
+def _instances(config: dict[str, Any]) -> np.ndarray:
+    """The instance labels that a config gives."""
+    config = dict(config)
+    instances = config.pop("instances")
+    if "svm" in config:
+        with tempfile.TemporaryDirectory() as name:
+            classes = pipeline.Result(pipeline.run(config | {"output": {"path": Path(name, "out")}, **_QUIET}).path)
+            mask = classes.classes[:] == instances["of"]
+    else:
+        mask = tifffile.imread(config["input"]["path"]) > instances["of"]["above"]
+    foreground, box = mask.reshape(vec(mask.shape)), Box.of(mask.shape)
+    spacing = (1, 1) if mask.ndim == 2 else (0.58 / 0.52, 1, 1)  # the stack's voxels
+    links = instance_links(SplitRule.of(instances["diameter"], spacing), foreground, box)
+    labels = components(np.where(foreground, 0, MASKED).astype(np.int32), links, box)[0].reshape(mask.shape)
+    return np.where(np.bincount(labels.ravel())[labels] >= instances.get("min_size", 1), labels, 0)
+
+
+def _watersheds(masks: list[np.ndarray]) -> Iterator[list[np.ndarray]]:
+    """The distance watershed of each mask, for each setting of the smoothing and of the least distance of peaks."""
+    for sigma, apart in itertools.product((0.5, 1, 2), (4, 6, 8, 10)):
+        found = []
+        for mask in masks:
+            heights = ndimage.gaussian_filter(ndimage.distance_transform_edt(mask), sigma)
+            peaks = peak_local_max(heights, min_distance=apart, labels=ndimage.label(mask)[0], exclude_border=False)
+            markers = np.zeros(mask.shape, np.int32)
+            markers[tuple(peaks.T)] = np.arange(1, len(peaks) + 1)
+            found.append(watershed(-heights, markers, mask=mask))
+        yield found
+
+
+def _counts(truth: np.ndarray, found: np.ndarray, min_size: int = 1) -> tuple[int, int, int]:
+    """The numbers of matches, of true instances, and of found instances with `min_size` pixels or more."""
+    overlaps = np.zeros((int(truth.max()) + 1, int(found.max()) + 1), np.int64)
+    np.add.at(overlaps, (truth, found), 1)
+    true_sizes, sizes, overlaps = overlaps.sum(1)[1:, None], overlaps.sum(0)[1:], overlaps[1:, 1:]
+    matches = (2 * overlaps > true_sizes + sizes - overlaps) & (sizes >= min_size)
+    return int(matches.sum()), int((true_sizes > 0).sum()), int((sizes >= min_size).sum())
+
+
+def _f1(truths: list[np.ndarray], found: Iterable[np.ndarray], min_size: int = 1) -> float:
+    """Of all the images' instances together."""
+    matches, true, kept = np.sum([_counts(*pair, min_size) for pair in zip(truths, found, strict=True)], axis=0)
+    return float(2 * matches / (true + kept))
