@@ -14,7 +14,7 @@ from pipeline.base.geometry import Box, Vec
 from pipeline.cluster.executor import ThreadExecutor
 from pipeline.config.input import InputConfig
 from pipeline.results.omezarr import LayerWriter, ReadBox, reader_of
-from pipeline.sources import open_image
+from pipeline.sources import notices, open_image
 from pipeline.sources.image import Image
 from pipeline.stages.layers import write_layer
 from pipeline.stages.runner import StageRunner, TaskContext
@@ -33,7 +33,10 @@ def convert(config: InputConfig, path: Path) -> None:
         raise UserError(f"cannot write {path}: {error.strerror}") from error
     with temporary as folder:
         first = open_image(config, Path(folder, "decoded"))
-        times = [config.time] if "time" in config.model_fields_set else range(first.lengths.get("t", 1))
+        notices.announce_file(first, config)
+        notices.announce_series(first, config)
+        count = first.lengths.get("t", 1)
+        times = config.time_points(count) if "time" in config.model_fields_set else range(count)
         frames = [Path(folder, str(time), path.name) for time in times]
         for time, frame in zip(times, frames, strict=True):
             _write_frame(Image(first.raster, config.model_copy(update={"time": time})), frame)
@@ -46,7 +49,10 @@ def convert(config: InputConfig, path: Path) -> None:
 
 
 def _needs_alpha(image: Image) -> bool:
-    return image.alpha is not None or image.raster.has_gaps
+    """Whether some pixels may be masked that the converted image's nodata would not mask."""
+    is_float = image.dtype.kind == "f"
+    is_lost = image.masks_any_nodata or (image.resampler is not None and (image.nodata is not None or is_float))
+    return image.alpha is not None or image.raster.has_gaps or is_lost
 
 
 def _write_frame(image: Image, path: Path) -> None:
@@ -72,13 +78,17 @@ def _add_attributes(attributes: dict[str, Any], image: Image) -> None:
     """Add the metadata that OME-Zarr has no field for, under the key `seamfree`."""
     info, alpha = image.info, _needs_alpha(image)
     names = [*(info.channel_names or ())]
+    # Values that are not finite are masked anyway, and JSON cannot hold them.
+    nodata = [value if math.isfinite(value or 0) else None for value in map(image.nodata_of, image.channels)]
     attributes["seamfree"] = {
         "rgb": info.rgb,
         "alpha": info.channels if alpha else None,
         "channel_names": [*names, "alpha"] if names and alpha else names,
-        "nodata": image.nodata if math.isfinite(image.nodata or 0) else None,  # such pixels are masked anyway
+        "nodata": nodata[0] if len(set(nodata)) == 1 else nodata + [None] * alpha,
         "crs": info.crs,
         "transform": info.transform,
+        "ground_size": info.ground_size,
+        "calibration": info.calibration,
     }
     if alpha and (shown := attributes["ome"].get("omero", {}).get("channels")):
         shown[info.channels :] = [shown[0] | {"label": "alpha", "color": "FFFFFF", "active": False}]

@@ -1,23 +1,26 @@
 """The `train` command: one model from the annotations of several images."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from pipeline.api.batch import configs_of
 from pipeline.api.run import run
 from pipeline.base.errors import UserError
 from pipeline.base.files import write_json
 from pipeline.base.version import __version__
 from pipeline.cluster.executor import ThreadExecutor
 from pipeline.config import Config, load_config
-from pipeline.config.base import expand, stem
+from pipeline.config.base import expand
 from pipeline.config.learning import SvmConfig
 from pipeline.config.schema import STEM
 from pipeline.learning import fit
 from pipeline.learning.annotations import Annotations
 from pipeline.learning.model import FeatureSpec
 from pipeline.learning.sample import draw_sample, sample_features
+from pipeline.learning.values import ImageValues, warn_of_other_calibration
 from pipeline.plan.inherit import check_agreement, resolve_settings
 from pipeline.results.result import MODEL, SUMMARY
 from pipeline.results.segmentation import Segmentation
@@ -42,12 +45,18 @@ def train(config: Config, overwrite: bool = False) -> dict[str, Any]:
         or ((folder / MODEL).exists() and not (folder / RECORD).exists())
     ):
         raise UserError(f"output.path {folder} holds a run or a file that train did not write: choose another folder")
-    configs = [load_config(config, [("input.path", path)]) for path in paths]
+    configs = configs_of(
+        config.model_copy(update={"output": config.output.model_copy(update={"path": str(folder / "regions")})}), None
+    )
     sources = [FileSource.of(each) for each in configs]
     if len(paths) > 1 and STEM not in str(svm.annotations) and sources[0].open().info.crs is None:
         raise UserError(f"svm.annotations needs {STEM} in it, to name a file for each of the {len(paths)} images")
 
     spec, executor = _common_spec(svm, configs, sources), ThreadExecutor()
+    for member, source in zip(configs[1:], sources[1:], strict=True):
+        values = ImageValues.of(source.open())
+        warn_of_other_calibration(values, spec.trained_on, str(member.input.path), paths[0])
+        spec = dataclasses.replace(spec, trained_on=(*spec.trained_on, values))
     drawn = draw_sample([Annotations(*pair) for pair in zip(configs, sources, strict=True)], svm, executor)
     features = np.empty((len(drawn.rows), spec.features))
     for image in np.unique(drawn.rows["image"]):
@@ -93,8 +102,4 @@ def _regions(config: Config, spec: FeatureSpec, overwrite: bool) -> Segmentation
     if config.regions_from:
         return Segmentation(Path(config.inputs["regions_from"]))
     sections = {name: section for name, section in config.resolved().items() if name not in ("kmeans", "svm")}
-    changes = {
-        "features.range": spec.scaling.ranges or "auto",
-        "output.path": Path(config.output.path, "regions", stem(str(config.input.path))),
-    }
-    return Segmentation(run(load_config(sections, changes.items()), overwrite).path)
+    return Segmentation(run(load_config(sections, [("features.range", spec.scaling.ranges or "auto")]), overwrite).path)

@@ -1,7 +1,9 @@
 """The optional extras of the package, and importing a module that one of them brings."""
 
+import sys
 from dataclasses import dataclass
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from pipeline.base.errors import UserError
@@ -18,8 +20,17 @@ class Extra:
 EXTRAS = {
     "opencl": Extra(("pyopencl",), "AMD and Intel GPUs"),
     "hpc": Extra(("dask_jobqueue",), "SLURM, PBS, SGE and LSF jobs"),
-    "geo": Extra(("rasterio", "pyogrio"), "GeoPackage and map coordinates"),
+    "geo": Extra(("rasterio", "pyogrio"), "JPEG 2000, VRT, side files, GeoPackage and map coordinates"),
+    "slides": Extra(("openslide",), "DICOM, MRXS, SCN, Philips and other slides"),
+    "microscopy": Extra(("h5py", "liffile", "nd2", "pylibCZIrw"), "CZI, ND2, LIF and HDF5"),
 }
+# From this Python on, the extra leaves the package out, since it has no wheel. pyproject.toml has the same markers.
+_NO_WHEEL = {"pylibCZIrw": (3, 14), "h5py": (3, 15)}
+
+
+def is_installed(module: str) -> bool:
+    """Whether a top-level module of an extra is there. It is not imported."""
+    return sys.modules[module] is not None if module in sys.modules else find_spec(module) is not None
 
 
 def install_line(extra: str) -> str:
@@ -32,5 +43,10 @@ def require(module: str, purpose: str) -> Any:
     try:
         return import_module(module)
     except ImportError as error:
-        extra = next(name for name, each in EXTRAS.items() if module.partition(".")[0] in each.modules)
+        package = module.partition(".")[0]
+        if package in _NO_WHEEL and sys.version_info >= _NO_WHEEL[package]:
+            raise UserError(
+                f"{purpose} needs {package}, which no extra has for this Python: pip install {package}"
+            ) from error
+        extra = next(name for name, each in EXTRAS.items() if package in each.modules)
         raise UserError(f"{purpose} needs the {extra} extra, which is not installed: {install_line(extra)}") from error

@@ -56,6 +56,7 @@ def local_output(path: str) -> str:
 
 def stem(path: str) -> str:
     """An input's name without its folder and its extension, which may be a double one such as `.ome.tif`."""
+    path = path.partition("?")[0] if path.startswith(("http://", "https://")) else path
     name = Path(path.removeprefix(SAMPLE_PREFIX)).name
     return re.sub(r"(?<=.)(\.ome)?\.[^.]+$", "", name, flags=re.IGNORECASE)
 

@@ -1,6 +1,7 @@
 """The sections that say which pixels to read."""
 
 import math
+from collections.abc import Sequence
 from typing import Annotated, Final, Literal, Self
 
 from pydantic import (
@@ -9,23 +10,28 @@ from pydantic import (
     Discriminator,
     Field,
     Tag,
+    ValidationInfo,
     field_serializer,
     field_validator,
     model_validator,
 )
 
-from pipeline.config.base import Index, InputPath, Number, Positive, Section, _not_bool
+from pipeline.base.errors import UserError
+from pipeline.config.base import Index, InputPath, Number, Positive, Section, _not_bool, _path_as_text
+from pipeline.config.units import Distance, Length
 
 TISSUE: Final = "tissue"
 
 
-def _start_before_stop(span: tuple[int, int]) -> tuple[int, int]:
-    if span[0] >= span[1]:
+def _start_before_stop(span: tuple[int | str, int | str]) -> tuple[int | str, int | str]:
+    if isinstance(span[0], int) and isinstance(span[1], int) and span[0] >= span[1]:
         raise ValueError("should be [start, stop], with start below stop")
     return span
 
 
-Span = Annotated[tuple[Index, Index], AfterValidator(_start_before_stop)]
+Span = Annotated[tuple[Index | Distance, Index | Distance], AfterValidator(_start_before_stop)]
+PixelSize = Positive | Length | tuple[Positive | Length, ...]  # a number is in micrometres
+_Text = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
 
 
 class Selection(Section):
@@ -33,12 +39,27 @@ class Selection(Section):
 
     series: Index = 0
     level: Index = 0
-    time: Index = 0
+    resolution: PixelSize | None = None
+    time: Index | Annotated[tuple[Index, ...], Field(min_length=1)] | Literal["all"] = 0
     channels: Annotated[tuple[Index | str, ...], Field(min_length=1)] | None = None
     axes: str | None = None
-    pixel_size: Positive | tuple[Positive, ...] | None = None
+    pixel_size: PixelSize | None = None
     nodata: Annotated[float, BeforeValidator(_not_bool)] | None = None
+    nodata_in: Literal["all", "any"] = "all"
     roi: dict[Literal["z", "y", "x"], Span] | None = None
+
+    def time_points(self, count: int) -> Sequence[int]:
+        """The time points that `time` names, in order, in a file that has `count`."""
+        if self.time == "all":
+            return range(count)
+        return sorted(set(self.time)) if isinstance(self.time, tuple) else [self.time]
+
+    @field_validator("resolution")
+    @classmethod
+    def _in_place_of_level(cls, resolution: object, info: ValidationInfo) -> object:
+        if resolution is not None and info.data.get("level"):
+            raise UserError("it chooses the level by itself, so leave out input.level")
+        return resolution
 
     @field_validator("channels", mode="before")
     @classmethod
@@ -65,6 +86,8 @@ class InputConfig(Selection):
     """The `input` section."""
 
     path: InputPath | Annotated[tuple[InputPath, ...], Field(min_length=1)]  # a batch is expanded before it is opened
+    reader: str = "auto"  # checked against the table of readers when the file is opened
+    bands: Annotated[dict[_Text, _Text], Field(min_length=1)] | None = None  # a glob by channel name
 
 
 class Threshold(Section):

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, get_args
 from pydantic import Field, model_validator
 
 from pipeline.config.base import Count, Index, InputPath, Number, Positive, Section
+from pipeline.config.units import Length
 
 MAX_CLUSTERS = 4096
 MAX_CLASSES = 32  # prediction takes a vote for each pair of classes
@@ -14,6 +15,7 @@ MAX_SAMPLES = 100_000
 Over = Literal["pixels", "regions"]
 PixelFeature = Literal["value", "mean", "std"]
 RegionFeature = Literal["mode", "mean", "std", "size"]
+Scale = Annotated[Count, Field(le=MAX_SCALE)] | Length
 Seed = Annotated[Index, Field(le=2**32 - 1)]
 Degree = Annotated[Index, Field(le=1000)]
 Centres = Annotated[tuple[tuple[Number, ...] | Number, ...], Field(min_length=1, max_length=MAX_CLUSTERS)]
@@ -64,7 +66,7 @@ class SvmConfig(Section):
     degree: Degree = 3
     coef0: Number = 0.0
     features: Annotated[tuple[Literal[PixelFeature, RegionFeature], ...], Field(min_length=1)] | None = None
-    scales: Annotated[tuple[Annotated[Count, Field(le=MAX_SCALE)], ...], Field(min_length=1, max_length=8)] = (2, 6)
+    scales: Annotated[tuple[Scale, ...], Field(min_length=1, max_length=8)] = (2, 6)
     samples: Annotated[Count, Field(le=MAX_SAMPLES)] = 2000
     seed: Seed = 0
     precision: Literal["float32", "float64"] = "float32"

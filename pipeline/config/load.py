@@ -117,7 +117,8 @@ def _explain(model: type[BaseModel], error: ValidationError) -> str:
         if isinstance(cause := problem.get("ctx", {}).get("error"), UserError):  # it is a complete message
             return f"{key}: {cause}"
     # A union gives an error for each member. Those about the value say more than those about its type.
-    specific = [problem for problem in found if not problem["type"].endswith(("_type", "literal_error"))] or found
+    vague = ("_type",) if isinstance(found[0]["input"], str) else ("_type", "literal_error")
+    specific = [problem for problem in found if not problem["type"].endswith(vague)] or found
     messages = dict.fromkeys(_reword(problem) for problem in specific)
     return f"{key}: {' or '.join(messages)}, not {specific[0]['input']!r:.80}" if key else next(iter(messages))
 

@@ -9,9 +9,11 @@ from pipeline.config.base import Auto, Index, InputPath, Number, OutputPath, Pos
 from pipeline.config.compute import ClusterConfig, ComputeConfig
 from pipeline.config.input import InputConfig, MaskSetting
 from pipeline.config.learning import KMeansConfig, SvmConfig
+from pipeline.config.units import Length, Size
 
 STAGES = ("meanshift", "kmeans", "svm")
 STEM = "{stem}"
+TIME = "{time}"
 
 
 def _low_before_high(pair: tuple[float, float]) -> tuple[float, float]:
@@ -34,10 +36,10 @@ class FeaturesConfig(Section):
 class MeanShiftConfig(Section):
     """The `meanshift` section."""
 
-    spatial_radius: Radius | tuple[Radius, ...] = 7.0
+    spatial_radius: Radius | Length | tuple[Radius | Length, ...] = 7.0
     range_radius: Positive = 6.5
     link_radius: Auto | Positive = "auto"
-    min_size: Annotated[Index, Field(le=MAX_MIN_SIZE)] = 50
+    min_size: Annotated[Index, Field(le=MAX_MIN_SIZE)] | Size = 50
     per_plane: bool = False
 
 
@@ -116,7 +118,11 @@ class Config(Section):
         paths = {"regions_from": self.regions_from}
         if self.svm:
             paths |= {"svm.model": self.svm.model} if self.svm.model else {"svm.annotations": self.svm.annotations}
-        return {key: path.replace(STEM, stem(str(self.input.path))) for key, path in paths.items() if path}
+        return {key: self.filled_in(path) for key, path in paths.items() if path}
+
+    def filled_in(self, path: str) -> str:
+        """A path with `{stem}` and `{time}` replaced by those of this config's one image."""
+        return path.replace(TIME, str(self.input.time)).replace(STEM, stem(str(self.input.path)))
 
     def resolved(self) -> dict[str, Any]:
         """Every key's value as JSON data, which is itself a config for the same run."""

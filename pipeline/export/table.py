@@ -1,7 +1,6 @@
 """CSV: the rows of the region table, or the area of each cluster or class."""
 
 import logging
-import math
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,8 +11,8 @@ import pyarrow.csv
 
 from pipeline.base.geometry import Box
 from pipeline.export.cutout import Cutout
-from pipeline.results.legend import pixel_lengths
 from pipeline.results.spreadsheet import as_text
+from pipeline.sources.units import real_unit
 
 log = logging.getLogger(__name__)
 
@@ -50,10 +49,10 @@ def _areas(cutout: Cutout) -> pa.Table:
         "name": [category.name for category in cutout.legend.values()],
         "size": [sizes[value] for value in cutout.legend],
     }
-    lengths, unit = pixel_lengths(cutout.image)
-    if lengths:
-        measure = f"area_{unit}2" if cutout.image.ndim == 2 else f"volume_{unit}3"
-        columns[measure] = [size * math.prod(lengths) for size in columns["size"]]
+    if unit := real_unit(cutout.image):
+        columns[unit.column] = [size * unit.pixel for size in columns["size"]]
+        if unit.hectares:
+            columns["area_ha"] = [size * unit.hectares for size in columns["size"]]
     return pa.table(columns)
 
 

@@ -32,7 +32,7 @@ class ShapeTile:
 
     def read(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """An index for each pixel, which is 0 where it has no mark; then the marks and the class codes, by index."""
-        return self.shapes.rasterize(self.box), np.r_[0, self.numbers], np.r_[0, self.codes]
+        return self.shapes.rasterize(self.box, smallest_wins=True), np.r_[0, self.numbers], np.r_[0, self.codes]
 
 
 @dataclass(frozen=True)

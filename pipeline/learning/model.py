@@ -19,12 +19,14 @@ from pipeline.algorithms.local_statistics import LocalStatistics, Neighbourhood
 from pipeline.algorithms.svm import Kernel, SvmWeights
 from pipeline.base.errors import UserError
 from pipeline.base.files import atomic_path
-from pipeline.base.geometry import vec
+from pipeline.base.geometry import Vec, vec
 from pipeline.config.learning import MAX_CLASSES, MAX_SCALE, KernelSettings, Over, SvmConfig
 from pipeline.config.schema import MeanShiftConfig
+from pipeline.learning.values import ImageValues
 from pipeline.results.record import HeldOut, ModelRecord, SvmRecord, real_sizes
 from pipeline.sources.image import Image, ImageInfo
 from pipeline.sources.scaling import Scaling
+from pipeline.sources.units import describe_sides, radii_in_pixels
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +51,7 @@ class FeatureSpec:
     statistics: Annotated[LocalStatistics | None, Field(alias="context")] = None  # model.npz stores the alias
     meanshift: MeanShiftConfig | None = None  # and these over regions
     columns: tuple[str, ...] = ()
+    trained_on: tuple[ImageValues, ...] = ()  # one for each training image; empty in the first released models
 
     @classmethod
     def of(cls, svm: SvmConfig, image: Image, scaling: Scaling, meanshift: MeanShiftConfig | None) -> "FeatureSpec":
@@ -57,14 +60,13 @@ class FeatureSpec:
         kind = cls(
             svm.over, info.axes, info.channels, info.channel_names, info.dtype, info.pixel_size, scaling, svm.precision
         )
+        kind = dataclasses.replace(kind, trained_on=(ImageValues.of(image),))
         if svm.over == "regions":
             columns = [f"{name}_{c}" for name in chosen if name != "size" for c in range(info.channels)]
             columns += [name for name in chosen if name == "size"]
             return dataclasses.replace(kind, meanshift=meanshift, columns=tuple(columns))
         boxes = [Neighbourhood((0, 0, 0), mean=True, std=False)] if "value" in chosen else []
-        for scale in svm.scales if chosen != ("value",) else ():
-            radii = vec((min(math.floor(radius + 0.5), MAX_SCALE) for radius in info.radii_along(scale)), fill=0)
-            boxes.append(Neighbourhood(radii, "mean" in chosen, "std" in chosen))
+        boxes += [Neighbourhood(radii, "mean" in chosen, "std" in chosen) for radii in box_radii(svm, info)]
         statistics = LocalStatistics(info.channels, tuple(boxes))
         largest = math.prod(2 * radius + 1 for radius in statistics.halo)
         return dataclasses.replace(
@@ -96,6 +98,11 @@ class FeatureSpec:
             least |= {f"mode_{c}": half, f"mean_{c}": half * span / 100, f"std_{c}": half * span / 100}
         return np.array([least[name] for name in self.columns])
 
+    def has_other_pixel_size(self, info: ImageInfo) -> bool:
+        """Whether both pixel sizes are known, and differ by more than two scanners do at one magnification."""
+        pairs = zip(info.pixel_size or (), self.pixel_size or (), strict=False)
+        return info.axes == self.axes and any(max(a / b, b / a) > _SAME_SIZE for a, b in pairs)
+
     def check_fit(self, info: ImageInfo, image: str, other: str) -> None:
         """Refuse an image of another kind. In the message, `image` names it and `other` the owner of this spec."""
 
@@ -114,9 +121,9 @@ class FeatureSpec:
                 refuse("channels are", list(names), list(trained), "; see input.channels")
             log.warning("%s has the channels %s, and %s has %s", image, list(names), other, list(trained))
         if info.pixel_size and self.pixel_size:
-            if any(max(a / b, b / a) > _SAME_SIZE for a, b in zip(info.pixel_size, self.pixel_size, strict=True)):
-                ours, theirs = (" x ".join(f"{n:.4g}" for n in each) for each in (info.pixel_size, self.pixel_size))
-                refuse("pixel size is", f"{ours} µm", f"{theirs} µm", "; see input.level and input.pixel_size")
+            if self.has_other_pixel_size(info):
+                ours, theirs = describe_sides(info.pixel_size), describe_sides(self.pixel_size)
+                refuse("pixel size is", ours, theirs, "; see input.resolution, input.level and input.pixel_size")
         elif info.pixel_size or self.pixel_size:
             log.warning("only one of %s and %s has a pixel size, so their scales are not compared", image, other)
 
@@ -221,10 +228,22 @@ class Model:
             and all(np.isfinite(array).all() for array in arrays)
             and weights.counts.dtype.kind == "i"
             and weights.counts.min() >= 0
+            and all(each.fits(spec.channels) for each in spec.trained_on)
             and (self.values.shape, self.values.dtype.kind) == ((classes,), "u")
             and (over_pixels if spec.over == "pixels" else spec.meanshift)
         ):
             raise ValueError("its arrays do not agree")
+
+
+def box_radii(svm: SvmConfig, image: ImageInfo) -> list[Vec]:
+    """For each of `svm.scales`, the radii of a pixel's box along z, y and x. Empty if no feature needs a box."""
+    found = []
+    for scale in svm.scales if svm.over == "pixels" and svm.chosen_features != ("value",) else ():
+        radii = [math.floor(radius + 0.5) for radius in radii_in_pixels("svm.scales", scale, image)]
+        if not 1 <= radii[-1] <= MAX_SCALE:
+            raise UserError(f"svm.scales holds {scale}, which is {radii[-1]} pixels: it should be 1 to {MAX_SCALE}")
+        found.append(vec((min(radius, MAX_SCALE) for radius in radii), fill=0))
+    return found
 
 
 def region_features(table: Mapping[str, np.ndarray], columns: Sequence[str]) -> np.ndarray:

@@ -58,7 +58,7 @@ def draw_sample(annotations: Sequence[Annotations], svm: SvmConfig, executor: Ex
     }
     where = annotations[0].path if len(annotations) == 1 else "the annotations"
     for lost in sorted({name for each in annotations for name in each.classes} - found, key=str):
-        log.warning("the class %r covers no pixel that is not masked, and is left out", lost)
+        log.warning("the class %r is left out: its shapes are masked, under other shapes or too thin for a pixel", lost)
     numbered = all(isinstance(name, int) for name in found)
     classes = sorted({str(name) for name in found}, key=int if numbered else str)
     check_classes(classes, where)

@@ -1,15 +1,51 @@
 """The settings that a run inherits from a model or from earlier regions, and the checks made before any chunk runs."""
 
 import logging
+import math
 
 from pipeline.base.errors import UserError
 from pipeline.config import Config
 from pipeline.config.schema import MeanShiftConfig
-from pipeline.learning.model import Model
+from pipeline.learning.model import Model, box_radii
+from pipeline.learning.values import warn_of_other_values
+from pipeline.sources import open_image
 from pipeline.sources.image import Image
+from pipeline.sources.placement import ratios_for
+from pipeline.sources.resample import MOST_COARSER, MOST_FINER
 from pipeline.sources.scaling import Scaling, choose_scaling
 
 log = logging.getLogger(__name__)
+
+
+def at_model_resolution(config: Config) -> Config:
+    """The config with `input.resolution` set to the pixel size of its `svm.model`, if the image has another.
+
+    A level or a resolution that the config chooses stays. `input.roi` is converted, so it still covers the same area.
+    """
+    keys = config.input
+    if keys.level or keys.resolution is not None:
+        return config
+    spec = Model.load(config.inputs["svm.model"]).spec
+    with open_image(keys) as image:
+        if spec.pixel_size is None or not spec.has_other_pixel_size(image.info):
+            return config
+    ratios = ratios_for(spec.pixel_size, image.info)
+    if min(ratios) < 1 / MOST_FINER or max(ratios) > MOST_COARSER:
+        return config  # the model then refuses the image
+    keys = keys.model_copy(update={"resolution": spec.pixel_size})
+    if keys.roi:
+        with open_image(keys.model_copy(update={"roi": None})) as resampled:
+            spans = zip("zyx", image.crop.slices, ratios, resampled.whole.shape, strict=True)
+        roi = {
+            axis: (
+                min(math.floor(span.start / ratio + 1e-6), length - 1),
+                min(math.ceil(span.stop / ratio - 1e-6), length),
+            )
+            for axis, span, ratio, length in spans
+            if axis in keys.roi
+        }
+        keys = keys.model_copy(update={"roi": roi})
+    return config.model_copy(update={"input": keys})
 
 
 def resolve_settings(config: Config, image: Image) -> tuple[Scaling, MeanShiftConfig | None]:
@@ -25,6 +61,7 @@ def resolve_settings(config: Config, image: Image) -> tuple[Scaling, MeanShiftCo
     if config.svm and config.svm.model:
         spec, name = Model.load(config.inputs["svm.model"]).spec, f"svm.model {config.inputs['svm.model']}"
         spec.check_fit(image.info, str(config.input.path), name)
+        warn_of_other_values(image, spec.trained_on, spec.scaling.ranges, str(config.input.path), name)
         if config.svm.annotations:
             log.warning("svm.model is given, so svm.annotations is not used")
         if config.svm.over == "regions" and spec.over == "pixels":
@@ -45,11 +82,12 @@ def resolve_settings(config: Config, image: Image) -> tuple[Scaling, MeanShiftCo
 
 
 def check_annotations(config: Config, image: Image) -> None:
-    """Refuse annotations that cannot be trained on. It reads only until it has found two classes."""
+    """Refuse annotations and scales that cannot be trained with. It reads only until it has found two classes."""
     if not config.svm or config.svm.model:
         return
     from pipeline.learning.annotations import Annotations, check_classes
 
+    box_radii(config.svm, image.info)
     annotations = Annotations(config, image)
     found: set[str | int] = set()
     for tile in annotations.tiles():

@@ -3,7 +3,6 @@
 import base64
 import io
 import json
-import math
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -18,9 +17,10 @@ from pipeline.base.machine import allowed_cores
 from pipeline.base.stage_titles import title
 from pipeline.report import pictures, views
 from pipeline.results.layers import LABEL_LAYERS, REGIONS
-from pipeline.results.legend import Category, legend, pixel_lengths
+from pipeline.results.legend import Category, legend
 from pipeline.results.result import REPORT, Result
 from pipeline.sources.image import Image
+from pipeline.sources.units import real_unit
 
 Legends = dict[str, dict[int, Category]]
 _SIDE = 384  # of a crop
@@ -55,15 +55,16 @@ def write_report(result: Result, image: Image) -> None:
         samples = [view.values[view.any_labels != 0] for view in shown if view.values is not None]
         display = pictures.Display.fit(info, samples or [np.empty((0, 1))])
         figures = list(pool.map(partial(_figure, display, legends), shown, [view is not whole for view in shown]))
-    lengths, unit = pixel_lengths(info)
+    unit = real_unit(info)
     page = _PAGE.render(
         run=record,
         switches=["outlines", "mask", *legends],
         name=Path(record.config["input"]["path"]).name,
         image=info,
-        lengths=lengths,
-        unit=unit.replace("u", "µ"),
-        pixel_measure=math.prod(lengths) if lengths else None,
+        lengths=unit and unit.sides,
+        unit=unit and unit.length.replace("u", "µ"),
+        pixel_measure=unit and (unit.hectares or unit.pixel),
+        in_hectares=unit and unit.hectares,
         masked=float(np.mean(whole.any_labels == 0)),
         whole=figures[0],
         painted=painted,

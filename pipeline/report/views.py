@@ -51,11 +51,11 @@ def _thumbnail(image: Image, result: Result, box: Box, step: Vec, each: Callable
     """Every `step`th pixel of a plane, from the first level of the input's pyramid that is small enough to read."""
     level, ends = image, zip(box.start, box.stop, step, image.info.origin, strict=True)
     places = [np.arange(start, stop, stride) + origin for start, stop, stride, origin in ends]
-    for number in itertools.count(result.record.config["input"]["level"] + 1):
+    for number in itertools.count(image.raster.level + 1):
         z, y, x = (at * new // old for at, new, old in zip(places, level.whole.shape, image.whole.shape, strict=True))
         span = Box(vec((z[0], y[0], x[0])), vec((z[0] + 1, y[-1] + 1, x[-1] + 1)))
         decoded = math.prod(map(min, span.grow(vec(side // 2 for side in level.tile)).shape, level.whole.shape))
-        if decoded * image.info.channels <= _MOST_VALUES:
+        if decoded * math.prod(level.ratios) * image.info.channels <= _MOST_VALUES:
             break
         try:
             level = result.source(number)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from pipeline.results.layers import Layer
 from pipeline.results.record import Findings
-from pipeline.sources.image import ImageInfo
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _FIRST_COLOURS = ("e69f00", "56b4e9", "009e73", "f0e442", "0072b2", "d55e00", "cc79a7")
@@ -25,12 +24,6 @@ def legend(found: Findings, layer: Layer) -> dict[int, Category]:
     """The categories of a layer, by their value in it. A numbered layer has none."""
     rows = layer.categories(found) if layer.categories else []
     return {value: Category(name, _colour(number), area) for number, (value, name, area) in enumerate(rows)}
-
-
-def pixel_lengths(image: ImageInfo) -> tuple[list[float], str]:
-    """A pixel's sides, if they are known, and their unit: m on a map, else um."""
-    unit, micrometres = ("m", 1e6) if image.transform else ("um", 1)
-    return [size / micrometres for size in image.pixel_size or ()], unit
 
 
 def _colour(number: int) -> tuple[int, ...]:

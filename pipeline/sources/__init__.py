@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Protocol
 
 from pipeline.config import Config
+from pipeline.config.base import stem
 from pipeline.config.input import TISSUE, InputConfig
-from pipeline.sources.colours import with_palette
-from pipeline.sources.decoded import decoded_once
+from pipeline.sources import notices
 from pipeline.sources.fingerprints import fingerprint
 from pipeline.sources.image import Image
 from pipeline.sources.masks import Mask, MaskedImage
+from pipeline.sources.opening import open_input
 from pipeline.sources.paths import is_shapes
-from pipeline.sources.raster import Raster
 from pipeline.sources.readers import open_raster
 from pipeline.sources.tissue import find_glass
 
@@ -33,11 +33,7 @@ def open_image(config: InputConfig, decoded: Path | None = None) -> Image:
 
     A format that cannot be read by window is decoded into the folder `decoded`, or into a temporary one.
     """
-    image = Image(_raster(config, decoded), config)
-    if image.guessed_z:
-        name, depth = image.raster.name, image.whole.shape[0]
-        log.info("%s does not name its axis of length %d; taking it as z (input.axes can say otherwise)", name, depth)
-    return image
+    return Image(open_input(config, decoded), config)
 
 
 class Source(Hashable, Protocol):
@@ -56,15 +52,26 @@ class FileSource:
     decoded: Path | None = None
 
     @classmethod
-    def of(cls, config: Config) -> "FileSource":
-        """The source of a config that names one image. With `mask: tissue` this surveys the slide."""
+    def of(cls, config: Config, quiet: bool = False) -> "FileSource":
+        """The source of a config that names one image. With `mask: tissue` this surveys the slide.
+
+        Unless `quiet`, it logs what the user should know about how the image and the mask are read.
+        """
         with open_image(config.input) as image:
+            if not quiet:
+                notices.announce_file(image, config.input)
+                notices.announce_series(image, config.input)
+                if not config.output.path.endswith(f"{stem(str(config.input.path))}_t{image.info.time}"):
+                    notices.announce_time(image)  # but not for each member of a batch of time points
+                notices.announce_partial_nodata(image)
             files, mask = image.raster.files, find_glass(image) if config.mask == TISSUE else config.mask
         if isinstance(mask, str) and is_shapes(mask):
             files += (mask,)
         elif isinstance(mask, str):
             with closing(open_raster(mask)) as raster:
                 files += raster.files
+            for warning in raster.warnings if not (quiet or raster.transform) else ():  # on a map, they are the image's
+                log.warning("%s", warning)
         return cls(config.input.model_dump_json(), fingerprint(*files, skip=config.output.path), mask)
 
     def sharing(self, scratch: Path) -> "FileSource":
@@ -80,9 +87,5 @@ class FileSource:
 @lru_cache(maxsize=4)
 def _open_cached(source: FileSource) -> Image:
     config, mask, decoded = InputConfig.model_validate_json(source.config), source.mask, source.decoded
-    raster = _raster(config, decoded and decoded / "image")
+    raster = open_input(config, decoded and decoded / "image")
     return Image(raster, config) if mask is None else MaskedImage(raster, config, mask, decoded and decoded / "mask")
-
-
-def _raster(config: InputConfig, decoded: Path | None) -> Raster:
-    return with_palette(decoded_once(open_raster(str(config.path), config.series, config.level), decoded))

@@ -33,8 +33,20 @@ def with_palette(raster: Raster) -> Raster:
         palette=None,
         channel_names=(),
         nodata=None,
+        calibration=(),
         has_gaps=raster.has_gaps or raster.nodata is not None,
     )
+
+
+def as_signed(read: ReadWindow) -> ReadWindow:
+    """Wrap a reader of uint16 so that it gives int16, 32,768 lower. That is how ImageJ stores signed values."""
+
+    def read_signed(selection: tuple[slice, ...], allocate: Allocator) -> tuple[np.ndarray, np.ndarray | None]:
+        values, present = read(selection, allocate)
+        values ^= 0x8000
+        return values.view(np.int16), present
+
+    return read_signed
 
 
 def from_ycbcr(read: ReadWindow, axis: int) -> ReadWindow:

@@ -1,102 +1,89 @@
-"""A raster as the pipeline sees it: one time point, chosen channels, a crop, and the axes z, y, x and channel."""
+"""A raster as the pipeline sees it: one time point, chosen channels, a resolution, a crop, and the axes z, y, x, c."""
 
 import math
-from dataclasses import dataclass
-from functools import reduce
+from fractions import Fraction
+from functools import partial, reduce
 from typing import Any, Self
 
 import numpy as np
 
 from pipeline.algorithms.features import Pixels
 from pipeline.base.errors import UserError
-from pipeline.base.geometry import Box, Vec, vec
+from pipeline.base.geometry import Box, vec
 from pipeline.base.limits import MAX_CHANNELS
 from pipeline.config.input import Selection
-from pipeline.sources.raster import MICROMETRES, Allocator, Raster, check_size
+from pipeline.sources.axes import name_axes
+from pipeline.sources.info import ImageInfo
+from pipeline.sources.nodata import is_data
+from pipeline.sources.placement import cropped, placement, resampled, resampler_for
+from pipeline.sources.raster import Allocator, Raster, check_size
+from pipeline.sources.units import per_axis
 
-
-@dataclass(frozen=True)
-class ImageInfo:
-    """An image's shape, type and position, as plain data. The tuples of floats have a value for each of `axes`."""
-
-    axes: str  # yx or zyx
-    shape: Vec  # of the crop
-    origin: Vec  # of the crop, in pixels of its level
-    channels: int
-    dtype: str
-    rgb: bool
-    pixel_size: tuple[float, ...] | None  # micrometres
-    downsample: tuple[float, ...]  # level-0 pixels in one pixel
-    scale: tuple[float, ...]  # in a viewer, a pixel's centre lies at index * scale + translation
-    translation: tuple[float, ...]
-    unit: str | None
-    time: int = 0
-    channel_names: tuple[str, ...] | None = None  # of the selected channels
-    crs: str | None = None  # EPSG:code or WKT
-    # Map x = a * column + b * row + c and y = d * column + e * row + f, from the corners of the crop's pixels.
-    transform: tuple[float, ...] | None = None
-
-    @property
-    def ndim(self) -> int:
-        return len(self.axes)
-
-    def radii_along(self, radius: float) -> tuple[float, ...]:
-        """A radius in pixels along x, as pixels along each axis."""
-        sizes = self.pixel_size or (1.0,) * self.ndim
-        return tuple(radius * (sizes[-1] / size) for size in sizes)
+__all__ = ["Image", "ImageInfo", "per_axis", "with_validity"]
 
 
 class Image:
-    """The part of a raster that the `input` keys select, read as (z, y, x, channel) with its masked pixels."""
+    """The part of a raster that the `input` keys select, read as (z, y, x, channel) with its masked pixels.
+
+    Of several time points in `selection`, it is the first.
+    """
 
     def __init__(self, raster: Raster, selection: Selection) -> None:
         self.raster = raster
-        self._axes = _name_axes(raster, selection.axes)
-        self.lengths = lengths = dict(zip(self._axes, raster.shape, strict=True))
-        if selection.time >= lengths.get("t", 1):
-            raise UserError(f"input.time is {selection.time}, but {raster.name} has {lengths.get('t', 1)} time points")
-        self._order = sorted(range(len(self._axes)), key=lambda a: "qtzyxcs".index(self._axes[a]))
-        self.stored_channels = stored = lengths.get("c", 1) * lengths.get("s", 1)
-        self._names = raster.channel_names if len(raster.channel_names) == stored and any(raster.channel_names) else ()
-        chosen = [self.channel_index("input.channels", channel) for channel in selection.channels or ()]
-        # A band that is tagged as alpha but asked for, such as near infrared, is data.
-        self.alpha = raster.alpha if stored > (raster.alpha or 1) and raster.alpha not in chosen else None
-        _check_channels(raster.name, len(chosen) or stored - (self.alpha is not None))
-        self.channels = chosen or [channel for channel in range(stored) if channel != self.alpha]
-        self.nodata = raster.nodata if selection.nodata is None else selection.nodata
-        self.dtype = _working_dtype(raster)
-        self.whole = Box.of(lengths.get(axis, 1) for axis in "zyx")
-        self.tile = vec(dict(zip(self._axes, raster.tile, strict=True)).get(axis, 1) for axis in "zyx")
-        axes = "zyx" if self.whole.shape[0] > 1 else "yx"
-        self.crop = _crop(raster.name, self.whole, selection)
+        self.stored_axes = name_axes(raster, selection.axes)
+        self.lengths = lengths = dict(zip(self.stored_axes, raster.shape, strict=True))
         if not math.prod(raster.shape):
             raise UserError(f"{raster.name} has no pixels")
-        check_size(raster.name, self.crop.shape)
+        times = lengths.get("t", 1)
+        if (last := selection.time_points(times)[-1]) >= times:
+            raise UserError(f"input.time is {last}, but {raster.name} has {times} time points")
+        self._order = sorted(range(len(raster.shape)), key=lambda a: "qtzyxcs".index(self.stored_axes[a]))
+        self._choose_channels(selection)
+        self.nodata = raster.nodata if selection.nodata is None else selection.nodata  # one, or one for each channel
+        self.masks_any_nodata = self.nodata is not None and selection.nodata_in == "any"
+        self.dtype = _working_dtype(raster)
 
-        is_rgb = stored == 3 and self.dtype == np.uint8 if raster.rgb is None else raster.rgb
-        downsample = [raster.downsample.get(axis, 1.0) for axis in axes]
-        scale, translation, unit = _placement(raster, selection, axes, downsample)
-        measured = unit is not None and (selection.pixel_size is not None or set(axes) <= set(raster.scale))
-        self.info = ImageInfo(
+        shape = vec(lengths.get(axis, 1) for axis in "zyx")
+        axes = "zyx" if shape[0] > 1 else "yx"
+        is_rgb = self.stored_channels == 3 and self.dtype == np.uint8 if raster.rgb is None else raster.rgb
+        calibration = tuple(raster.calibration[c] if c < len(raster.calibration) else (1.0, 0.0) for c in self.channels)
+        info = ImageInfo(
             axes=axes,
-            shape=self.crop.shape,
-            origin=self.crop.start,
+            shape=shape,
+            origin=(0, 0, 0),
             channels=len(self.channels),
             dtype=self.dtype.name,
             rgb=is_rgb and self.channels == [0, 1, 2],
-            pixel_size=tuple(size * MICROMETRES[unit] for size in scale) if unit and measured else None,
-            downsample=tuple(downsample),
-            scale=tuple(scale),
-            translation=tuple(
-                t + s * at for t, s, at in zip(translation, scale, self.crop.start[-len(axes) :], strict=True)
-            ),
-            unit=unit if measured else None,
-            time=selection.time,
+            time=selection.time_points(times)[0],
             channel_names=tuple(self._names[channel] for channel in self.channels) if self._names else None,
-            crs=raster.crs,
-            transform=raster.transform and _cropped(raster.transform, self.crop),
+            calibration=None if set(calibration) == {(1, 0)} else calibration,
+            **placement(raster, selection, axes),
         )
-        self.guessed_z = selection.axes is None and self._axes != raster.axes
+        self.resampler = resampler_for(raster.name, selection, info)
+        self.uncropped = info if self.resampler is None else resampled(info, self.resampler)
+        self.info = cropped(raster.name, selection, self.uncropped)
+        check_size(raster.name, self.info.shape)
+        self.whole, self.crop = Box.of(self.uncropped.shape), Box.of(self.info.shape).shift(self.info.origin)
+        # The file's pixels in one of ours, and its size in ours, which `whole` rounds.
+        self.ratios = self.resampler.ratios if self.resampler else (Fraction(1),) * 3
+        self.extent = tuple(length / ratio for length, ratio in zip(shape, self.ratios, strict=True))
+        tile = dict(zip(self.stored_axes, raster.tile, strict=True))
+        self.tile = vec(math.ceil(tile.get(axis, 1) / ratio) for axis, ratio in zip("zyx", self.ratios, strict=True))
+
+    def _choose_channels(self, selection: Selection) -> None:
+        raster = self.raster
+        self.stored_channels = stored = self.lengths.get("c", 1) * self.lengths.get("s", 1)
+        self._names = raster.channel_names if len(raster.channel_names) == stored and any(raster.channel_names) else ()
+        chosen = [self.channel_index("input.channels", channel) for channel in selection.channels or ()]
+        # What is tagged as alpha is data if it is asked for, as near infrared may be, or if `input.axes` calls it c.
+        is_channel = raster.alpha in chosen or ("s" in raster.axes and "s" not in self.stored_axes)
+        self.alpha = raster.alpha if stored > (raster.alpha or 1) and not is_channel else None
+        if (count := len(chosen) or stored - (self.alpha is not None)) > MAX_CHANNELS:
+            raise UserError(
+                f"{raster.name} has {count} channels, past the limit of {MAX_CHANNELS}: "
+                "set input.channels or input.axes"
+            )
+        self.channels = chosen or [channel for channel in range(stored) if channel != self.alpha]
 
     def __enter__(self) -> Self:
         return self
@@ -118,14 +105,21 @@ class Image:
 
     def read_channels(self, box: Box, channels: list[int], allocate: Allocator = np.empty) -> Pixels:
         """Read any of the file's channels in a box of the uncropped image. The `mask` key is not applied."""
+        if self.resampler is None:
+            return self.read_stored(box, channels, allocate)
+        read = partial(self.read_stored, channels=channels)
+        return self.resampler.read(box, read, len(channels), self.dtype, allocate)
+
+    def read_stored(self, box: Box, channels: list[int], allocate: Allocator = np.empty) -> Pixels:
+        """As `read_channels`, but in the file's own pixels, before any resampling."""
         slices = dict(zip("zyx", box.slices, strict=True), t=slice(self.info.time, self.info.time + 1))
         wanted = channels if self.alpha is None else [*channels, self.alpha]
         first = 0
         if "c" in self.lengths and "s" not in self.lengths:
             first = min(wanted)
             slices["c"] = slice(first, max(wanted) + 1)
-        selection = tuple(slices.get(axis, slice(0, n)) for axis, n in zip(self._axes, self.raster.shape, strict=True))
-        stored, present = self.raster.read(selection, allocate)
+        lengths = zip(self.stored_axes, self.raster.shape, strict=True)
+        stored, present = self.raster.read(tuple(slices.get(axis, slice(0, n)) for axis, n in lengths), allocate)
         stored = stored.transpose(self._order).reshape(*box.shape, -1)
         picks = [channel - first for channel in channels]
         values = stored if picks == list(range(stored.shape[-1])) else stored[..., picks]
@@ -137,12 +131,19 @@ class Image:
         if self.alpha is not None:
             conditions.append(stored[..., self.alpha - first] != 0)
         if self.nodata is not None:
-            with np.errstate(over="ignore"):  # a Python number is compared in the pixels' own type
-                nodata = int(self.nodata) if self.dtype.kind != "f" and self.nodata % 1 == 0 else self.nodata
-                conditions.append(reduce(np.logical_or, np.moveaxis(values != nodata, -1, 0)))
+            join = np.logical_and if self.masks_any_nodata else np.logical_or
+            conditions.append(reduce(join, self.data_in(values, channels)))
         if self.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
             conditions.append(finite.all(axis=-1))
         return with_validity(np.ascontiguousarray(values, self.dtype), conditions)
+
+    def nodata_of(self, channel: int) -> float | None:
+        """The nodata value of one of the file's channels."""
+        return self.nodata[channel] if isinstance(self.nodata, tuple) else self.nodata
+
+    def data_in(self, values: np.ndarray, channels: list[int]) -> list[np.ndarray]:
+        """For each channel of some (z, y, x, channel) values, where it is not nodata."""
+        return [is_data(values[..., at], self.nodata_of(channel)) for at, channel in enumerate(channels)]
 
     def channel_index(self, key: str, channel: int | str) -> int:
         """The index in the file of a channel that the config key `key` gives by index or name."""
@@ -162,75 +163,8 @@ def with_validity(values: np.ndarray, conditions: list[np.ndarray]) -> Pixels:
     return Pixels(values, None if valid is None or valid.all() else np.ascontiguousarray(valid))
 
 
-def _name_axes(raster: Raster, given: str | None) -> str:
-    if given is not None:
-        if len(given) != len(raster.shape):
-            raise UserError(f"input.axes is {given}, but {raster.name} has the shape {raster.shape}")
-        return given
-    lengths = list(zip(raster.axes, raster.shape, strict=True))
-    unknown = [a for a, (axis, length) in enumerate(lengths) if axis == "q" and length > 1]
-    if not {"y", "x"} <= set(raster.axes):
-        raise UserError(
-            f"{raster.name} has the shape {raster.shape}, with no axes y and x: it is not an image, or needs input.axes"
-        )
-    if not unknown:
-        return raster.axes
-    width, height = (raster.shape[raster.axes.index(axis)] for axis in "xy")
-    channels_last = raster.axes.endswith("qyx") and width <= 16 and 8 * width <= min(height, raster.shape[unknown[0]])
-    if len(unknown) > 1 or "z" in raster.axes or channels_last:
-        raise UserError(
-            f"{raster.name} does not name the axes of its shape {raster.shape}: "
-            f"set input.axes, such as {'yxc' if len(raster.shape) == 3 else 'tzcyx'[-len(raster.shape) :]}"
-        )
-    return "".join("z" if a == unknown[0] else axis for a, axis in enumerate(raster.axes))
-
-
-def _cropped(transform: tuple[float, ...], crop: Box) -> tuple[float, ...]:
-    (a, b, c, d, e, f), (_, row, column) = transform, crop.start
-    return a, b, a * column + b * row + c, d, e, d * column + e * row + f
-
-
 def _working_dtype(raster: Raster) -> np.dtype:
     dtype = raster.dtype.newbyteorder("=")
     if dtype.kind not in "buif" or dtype.itemsize > 8:
         raise UserError(f"{raster.name} holds values of type {dtype}; only integers and real numbers can be segmented")
     return np.dtype({"bool": "uint8", "float16": "float32"}.get(dtype.name, dtype.name))
-
-
-def _crop(name: str, whole: Box, selection: Selection) -> Box:
-    roi: dict = selection.roi or {}
-    spans = [roi.get(axis, (0, length)) for axis, length in zip("zyx", whole.shape, strict=True)]
-    for axis, (_, stop), length in zip("zyx", spans, whole.shape, strict=True):
-        if stop > length:
-            raise UserError(
-                f"input.roi ends at {axis} = {stop}, but {name} ends at {length} on level {selection.level}"
-            )
-    return Box(vec(start for start, _ in spans), vec(stop for _, stop in spans))
-
-
-def _check_channels(name: str, channels: int) -> None:
-    if channels > MAX_CHANNELS:
-        raise UserError(
-            f"{name} has {channels} channels, past the limit of {MAX_CHANNELS}: set input.channels or input.axes"
-        )
-
-
-def _placement(
-    raster: Raster, selection: Selection, axes: str, downsample: list[float]
-) -> tuple[list[float], list[float], str | None]:
-    scale = [raster.scale.get(axis, factor) for axis, factor in zip(axes, downsample, strict=True)]
-    translation = [raster.translation.get(axis, 0.0) for axis in axes]
-    if selection.pixel_size is None:
-        return scale, translation, raster.unit if all(math.isfinite(size) and size > 0 for size in scale) else None
-    sizes = per_axis("input.pixel_size", selection.pixel_size, axes)
-    given = [size * factor for size, factor in zip(sizes, downsample, strict=True)]
-    return given, [t / old * new for t, old, new in zip(translation, scale, given, strict=True)], "micrometer"
-
-
-def per_axis(key: str, value: float | tuple[float, ...], axes: str) -> tuple[float, ...]:
-    """A value for each spatial axis, from a config value that is one number or a list."""
-    if not isinstance(value, tuple):
-        return (value,) * len(axes)
-    if len(value) != len(axes):
-        raise UserError(f"{key} has {len(value)} values, but the image has the axes {axes}")
-    return value

@@ -32,7 +32,7 @@ class MaskedImage(Image):
         elif is_shapes(mask):
             from pipeline.sources.shapes import read_shapes
 
-            shapes = read_shapes(mask, Image(raster, selection.model_copy(update={"roi": None})).info)
+            shapes = read_shapes(mask, self.uncropped)
             self._keep = lambda box, _: shapes.cover(box)
         else:
             overlay = Overlay(mask, self, decoded)

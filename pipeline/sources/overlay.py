@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -43,27 +44,34 @@ class Overlay:
         return values[..., 0]
 
     def _sample(self, box: Box, flatten: Callable[[np.ndarray], np.ndarray], dtype: np.dtype) -> np.ndarray:
-        theirs, ours = self.source.whole.shape, self._image.whole.shape
+        theirs, ours, extents = self.source.whole.shape, self._image.whole.shape, self._image.extent
         out = np.zeros(box.shape, dtype)
         longest = (1, _SIDE, _SIDE) if theirs[0] == 1 else (_SIDE // 16,) * 3
         pieces = Grid(box.shape, vec(max(side * n // m, 1) for side, m, n in zip(longest, theirs, ours, strict=True)))
         for piece in map(pieces.box, range(len(pieces))):
-            spans = zip(piece.shift(box.start).slices, theirs, ours, strict=True)
-            places = [(2 * np.arange(span.start, span.stop) + 1) * m // (2 * n) for span, m, n in spans]
+            spans = zip(piece.shift(box.start).slices, theirs, extents, strict=True)
+            places = [_centres(span, m / n, m) for span, m, n in spans]
             pixels = self.source.read(Box(vec(at[0] for at in places), vec(at[-1] + 1 for at in places)))
             values = flatten(
                 pixels.values if pixels.valid is None else np.where(pixels.valid[..., None], pixels.values, False)
             )
             if values.any():
                 for axis in (2, 1, 0):
-                    if theirs[axis] not in (1, ours[axis]):
+                    if theirs[axis] != 1 and not theirs[axis] == ours[axis] == extents[axis]:
                         values = values.take(places[axis] - places[axis][0], axis)
                 out[piece.slices] = values
         return out
 
 
+def _centres(span: slice, ratio: Fraction, length: int) -> np.ndarray:
+    """The overlay's pixel under the centre of each of the image's. `ratio` is the overlay's pixels in one of those."""
+    doubled = 2 * np.arange(span.start, span.stop) + 1
+    return np.minimum(doubled * ratio.numerator // (2 * ratio.denominator), length - 1)
+
+
 def _check_fit(overlay: Image, image: Image) -> None:
-    name, (depth, height, width), (planes, rows, columns) = overlay.raster.name, overlay.whole.shape, image.whole.shape
+    name, (depth, height, width) = overlay.raster.name, overlay.whole.shape
+    planes, rows, columns = (image.lengths.get(axis, 1) for axis in "zyx")  # before any resampling
     # Each side of the smaller one may have been rounded by a pixel, and a thumbnail may be slightly stretched too.
     rounding = max(height + width, rows + columns)
     if abs(height * columns - width * rows) > rounding + 0.02 * height * columns or (depth > 1 and planes == 1):
@@ -79,5 +87,5 @@ def _check_fit(overlay: Image, image: Image) -> None:
 
 
 def _corners(image: Image) -> np.ndarray:
-    _, rows, columns = image.whole.shape
+    rows, columns = image.lengths["y"], image.lengths["x"]
     return np.reshape(image.raster.transform or (), (2, 3)) @ [[0, columns, 0], [0, 0, rows], [1, 1, 1]]

@@ -1,6 +1,8 @@
 """What an input path names: a file, a folder, a URL, a built-in sample or a file of shapes."""
 
+import os
 from pathlib import Path
+from typing import BinaryIO
 
 from pipeline.base.errors import UserError
 from pipeline.config.base import SAMPLE_PREFIX
@@ -19,6 +21,16 @@ def is_shapes(path: str) -> bool:
     return path.lower().endswith(_GEOJSON_SUFFIXES + GIS_SUFFIXES)
 
 
+def open_binary(path: str, size: int | None = None, cached: bool = False) -> BinaryIO:
+    """Open a local file or a URL for reading. For a URL, `size` saves a request, and `cached` suits small reads."""
+    if not is_remote(path):
+        return open(path, "rb", buffering=0)
+    import fsspec
+
+    system, name = fsspec.url_to_fs(path)
+    return system.open(name, "rb", block_size=2**16, cache_type="blockcache" if cached else "none", size=size)
+
+
 def locate(path: str) -> Path:
     """The file or folder behind an input path. A sample is made on first use."""
     if path.startswith(SAMPLE_PREFIX):
@@ -26,8 +38,18 @@ def locate(path: str) -> Path:
 
         return sample_path(path.removeprefix(SAMPLE_PREFIX))
     if is_remote(path):
-        raise UserError(f"{path} is a URL, from which only Zarr is read: download the file")
+        raise UserError(f"{path} is a URL, but this kind of file must be local: download it")
     found = Path(path.removeprefix("file://"))
     if not found.exists():
         raise UserError(f"{path} does not exist")
     return found
+
+
+def side_files(path: str) -> list[str]:
+    """The files beside a local image from which GDAL takes a grid, a mask, overviews or metadata."""
+    base, suffix = os.path.splitext(path)
+    world = [f"{suffix[:2]}{suffix[-1:]}w", f"{suffix}w"] if suffix else []
+    pairs = [(path, end) for end in (".aux.xml", ".msk", ".ovr", ".msk.ovr")]
+    pairs += [(base, end) for end in (*world, ".wld", ".tab", ".aux")]
+    names = (start + spelt for start, end in pairs for spelt in (end.lower(), end.upper()))
+    return [name for name in dict.fromkeys(names) if os.path.isfile(name)]

@@ -1,8 +1,9 @@
 """`Raster`, which every reader returns, and helpers for writing a reader."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -14,23 +15,6 @@ Allocator = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 # Reads a slice along each axis, where it can into an array from the allocator. The second array, if any, has the shape
 # of the first and is False where the file holds no data.
 ReadWindow = Callable[[tuple[slice, ...], Allocator], tuple[np.ndarray, np.ndarray | None]]
-
-MICROMETRES = {
-    "angstrom": 1e-4,
-    "nanometer": 1e-3,
-    "micrometer": 1.0,
-    "millimeter": 1e3,
-    "centimeter": 1e4,
-    "meter": 1e6,
-}
-_SHORT_UNITS = {"å": "angstrom", "nm": "nanometer", "mm": "millimeter", "cm": "centimeter", "m": "meter"}
-_SHORT_UNITS |= dict.fromkeys(("µm", "μm", "um", "micron", "microns", "\\u00b5m"), "micrometer")
-
-
-def micrometres(unit: str | None) -> float | None:
-    """The length of a unit as files spell it, or None if it is no length."""
-    name = (unit or "").strip().lower()
-    return MICROMETRES.get(_SHORT_UNITS.get(name, name))
 
 
 def scanned_sizes(resolution: Sequence[float], unit: float) -> dict[str, float]:
@@ -55,21 +39,62 @@ class Raster:
     read: ReadWindow
     close: Callable[[], object] = lambda: None  # releases what the reader holds open
     files: tuple[str, ...] = ()  # the files, folders or URLs that it is read from
+    reader: str = ""  # its name in the table of readers
+    warnings: tuple[str, ...] = ()  # for the user; each names the file
     series: int = 1  # how many the file has
+    series_names: tuple[str, ...] = ()
+    auxiliary: int = 0  # how many of the series are labels, thumbnails or masks
+    level: int = 0
     levels: int = 1  # how many this series has
+    averaged_levels: bool = True  # whether `input.resolution` may start from a coarser level
     has_gaps: bool = False  # whether `read` can find no data
     palette: np.ndarray | None = None  # the grey, RGB or RGBA that each stored value stands for
     rgb: bool | None = None  # None where the format has no way to say
     alpha: int | None = None  # which channel
     channel_names: tuple[str, ...] = ()
-    nodata: float | None = None
+    nodata: float | tuple[float | None, ...] | None = None  # a tuple where it differs between channels
+    calibration: tuple[tuple[float, float], ...] = ()  # each channel's (scale, offset), which are not applied
+    has_icc_profile: bool = False  # it is not applied
     # By spatial axis. A pixel's centre lies at index * scale + translation, in `unit` or else level-0 pixels.
     downsample: dict[str, float] = field(default_factory=dict)
     scale: dict[str, float] = field(default_factory=dict)
     translation: dict[str, float] = field(default_factory=dict)
-    unit: str | None = None  # a key of MICROMETRES
+    unit: str | None = None  # a key of `pipeline.config.units.MICROMETRES`
     crs: str | None = None
     transform: tuple[float, ...] | None = None  # as in ImageInfo, for the whole of this level
+    ground: tuple[float, ...] | None = None  # `ImageInfo.ground_size` of level 0
+
+
+def check_choice(name: str, key: str, index: int, count: int) -> None:
+    """Refuse an `input.series` or `input.level` that the file lacks. `key` is `series` or `level`."""
+    if index >= count:
+        noun = "levels" if key == "level" and count > 1 else key
+        raise UserError(f"input.{key} is {index}, but {name} has {count} {noun}")
+
+
+def level_grid(sizes: Mapping[str, float], downsample: dict[str, float], unit: str = "micrometer") -> dict[str, Any]:
+    """The fields of `Raster` that place a pyramid level, from the pixel sizes of level 0. Those may be empty."""
+    return {
+        "downsample": downsample,
+        "scale": {axis: size * downsample.get(axis, 1) for axis, size in sizes.items()},
+        "translation": {axis: (factor - 1) / 2 * sizes.get(axis, 1) for axis, factor in downsample.items()},
+        "unit": unit if sizes else None,
+    }
+
+
+def orientation_warnings(name: str, orientation: object) -> tuple[str, ...]:
+    """The warning, if any, for the value of TIFF's and EXIF's orientation tag."""
+    if not isinstance(orientation, int) or not 2 <= orientation <= 8:
+        return ()
+    return (
+        f"{name} has the orientation tag {int(orientation)}, which is ignored. A viewer may show it rotated or "
+        "mirrored, but masks, annotations and labels follow the stored pixels",
+    )
+
+
+def common_nodata(values: Sequence[float | None]) -> float | tuple[float | None, ...] | None:
+    """`Raster.nodata`, from each channel's."""
+    return values[0] if len(set(map(str, values))) == 1 else tuple(values)
 
 
 def check_size(name: str, shape: Sequence[int]) -> None:
@@ -81,10 +106,12 @@ def check_size(name: str, shape: Sequence[int]) -> None:
         )
 
 
-def coarsened(transform: Sequence[float], downsample: dict[str, float]) -> tuple[float, ...]:
+def coarsened(transform: Sequence[float], downsample: Mapping[str, float | Fraction]) -> tuple[float, ...]:
     """The map transform of a level, from that of level 0."""
-    (a, b, c, d, e, f), x, y = transform, downsample["x"], downsample["y"]
-    return a * x, b * y, c, d * x, e * y, f
+    x, y = Fraction(downsample["x"]), Fraction(downsample["y"])
+    return tuple(
+        float(Fraction(term) * factor) for term, factor in zip(transform, (x, y, Fraction(1)) * 2, strict=True)
+    )
 
 
 def overlaps(start: int, stop: int, length: int) -> list[tuple[int, slice, slice]]:
@@ -96,17 +123,15 @@ def overlaps(start: int, stop: int, length: int) -> list[tuple[int, slice, slice
     return found
 
 
-def guess_axes(shape: tuple[int, ...]) -> str:
-    """The axes of an array that names none: a last axis of 1, 3 or 4 is channels, and others before y are unknown."""
-    last = "yxc" if len(shape) > 2 and shape[-1] in (1, 3, 4) else "yx"
-    return last.rjust(len(shape), "q")[-len(shape) :]
-
-
 def array_raster(name: str, array: Any, axes: str, fetch: Callable[[Any], Any] = np.asarray, **facts: Any) -> Raster:
-    """A raster over any array that can be sliced. `fetch` turns a slice of it into a NumPy array."""
+    """A raster over any array that can be sliced. `fetch` turns a slice of it into a NumPy array, masked or not."""
 
-    def read(selection: tuple[slice, ...], allocate: Allocator) -> tuple[np.ndarray, None]:
-        return fetch(array[selection]), None
+    def read(selection: tuple[slice, ...], allocate: Allocator) -> tuple[np.ndarray, np.ndarray | None]:
+        window = array[selection]
+        if not isinstance(window, np.ndarray):
+            window = fetch(window)
+        mask = getattr(window, "mask", None)
+        return np.asarray(window), ~mask if isinstance(mask, np.ndarray) else None
 
     tile = getattr(array, "chunksize", None) or getattr(array, "chunks", None) or (1,) * len(array.shape)
     return Raster(name, axes, tuple(array.shape), np.dtype(array.dtype), tuple(tile), read, **facts)

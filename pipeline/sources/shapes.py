@@ -41,18 +41,24 @@ class Shapes:
         """A box that holds all pixels of a shape. It is empty for a shape off the image."""
         return self._bounds(self.geometries[index], self.planes[index]) & Box.of(self.shape)
 
-    def rasterize(self, box: Box) -> np.ndarray:
-        """The number, from 1, of the last shape on each (z, y, x) pixel of a box, and 0 where there is none."""
-        return self._paint(box, np.arange(1, len(self) + 1, dtype=np.int32))
+    def rasterize(self, box: Box, smallest_wins: bool = False) -> np.ndarray:
+        """The number, from 1, of the shape on each (z, y, x) pixel of a box, and 0 where there is none.
+
+        Where shapes overlap, the last wins; or with `smallest_wins`, the smallest polygon, and so any inner one.
+        """
+        return self._paint(box, np.arange(1, len(self) + 1, dtype=np.int32), smallest_wins)
 
     def cover(self, box: Box) -> np.ndarray:
         """Whether any shape is on each pixel of a box."""
         return self._paint(box, np.ones(len(self), bool))
 
-    def _paint(self, box: Box, values: np.ndarray) -> np.ndarray:
+    def _paint(self, box: Box, values: np.ndarray, smallest_wins: bool = False) -> np.ndarray:
         out = np.zeros(box.shape, values.dtype)
         tree, owners = self._parts
-        for index in np.sort(tree.query(shapely.box(box.start[2], box.start[1], box.stop[2], box.stop[1]))):
+        order = np.sort(tree.query(shapely.box(box.start[2], box.start[1], box.stop[2], box.stop[1])))
+        if smallest_wins:
+            order = order[np.argsort(-shapely.area(tree.geometries[order]), kind="stable")]
+        for index in order:
             part, owner = tree.geometries[index], owners[index]
             place = self._bounds(part, self.planes[owner]) & box
             if not place.size:

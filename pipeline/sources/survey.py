@@ -1,6 +1,7 @@
 """The automatic range of each channel, from a survey: a fixed sample of the unmasked pixels."""
 
 import logging
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -31,6 +32,14 @@ def survey_ranges(image: Image) -> tuple[Range, ...]:
         log.warning("channel %d is constant%s, and adds nothing", image.channels[c], seen)
     varying = max(channels - len(constant), 1)
     return tuple(automatic_range(sample, differences[:, c], varying) for c, sample in enumerate(samples))
+
+
+def survey_percentiles(image: Image, percents: Sequence[float]) -> tuple[tuple[float, ...], ...]:
+    """For each channel, these percentiles of its values. Empty if the survey finds no unmasked pixel."""
+    values, _, _ = _survey(image, min(2**20, 2**24 // image.info.channels))
+    if not len(values):
+        return ()
+    return tuple(tuple(map(float, np.percentile(sample, percents, method="lower"))) for sample in values.T)
 
 
 def _survey(image: Image, budget: int) -> tuple[np.ndarray, np.ndarray, bool]:

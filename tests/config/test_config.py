@@ -58,6 +58,13 @@ def test_a_dashboard_with_no_host_is_on_loopback(tmp_path, address):
         ("cluster.memory=16", "cluster.memory: .* unit"),
         ("cluster.kind=external", "cluster.address"),
         ("oops", "KEY=VALUE"),
+        ("meanshift.spatial_radius=3,5um", "spatial_radius: .* a length such as 3.5um, not '3,5um'"),
+        ("meanshift.spatial_radius=3um2", "spatial_radius: .* a length"),
+        ("meanshift.spatial_radius=0um", "spatial_radius: .* greater than 0"),
+        ("meanshift.min_size=12um", "min_size: .* an area such as 12um2"),
+        ("input.resolution=20x", "input.resolution: .* a length"),
+        ("input.time=every", "input.time: .*'all'"),
+        ("input.nodata_in=some", "input.nodata_in: .*'any'"),
         ("output.path=memory://out", "output.path: cannot write to memory://out: .* not a URL"),
         ("compute.scratch=s3://bucket/tmp", "compute.scratch: .* not a URL"),
         ("cluster.performance_report=file:///a.html", "cluster.performance_report: .* not a URL"),
@@ -66,6 +73,21 @@ def test_a_dashboard_with_no_host_is_on_loopback(tmp_path, address):
 def test_a_bad_value_names_its_key(tmp_path, setting, message):
     with pytest.raises(UserError, match=message):
         load(tmp_path, PLAIN, setting)
+
+
+@pytest.mark.parametrize(
+    ("key", "spellings", "standard"),
+    [
+        ("spatial_radius", ["3.5um", "3.5 µm", "3.50μm", "35e-1 microns", "3.5\u00a0micrometres", "3.5 UM"], "3.5um"),
+        ("spatial_radius", ["7", "'7'", "7.0"], 7),
+        ("min_size", ["12um2", "12 µm²", "12um^2"], "12um2"),
+        ("min_size", ["900m2", "0.09ha", "0.09 hectares"], "900m2"),
+    ],
+)
+def test_a_value_with_a_unit_has_one_stored_spelling(tmp_path, key, spellings, standard):
+    for spelling in spellings:
+        resolved = load(tmp_path, PLAIN, f"meanshift.{key}={spelling}").resolved()
+        assert resolved["meanshift"][key] == standard and load_config(resolved).resolved() == resolved
 
 
 def test_a_config_needs_a_stage(tmp_path):

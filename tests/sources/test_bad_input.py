@@ -157,10 +157,10 @@ def test_a_damaged_zarr_chunk(tmp_path, refusal):
 @pytest.mark.parametrize(
     ("name", "start", "program"),
     [
-        ("it's $(a).CZI", b"ZISRAWFILE", "bioformats2raw"),
+        ("it's $(a).IMS", b"\x89HDF\r\n\x1a\n", "bioformats2raw"),
         ("a.nii.gz", b"\x1f\x8b", "bioformats2raw"),
-        ("a.mrxs", b"\xff\xd8\xff\xe0", "bioformats2raw"),
-        ("a.jp2", b"\0\0\0\x0cjP  ", "gdal_translate"),
+        ("a.vsi", b"II*\0", "bioformats2raw"),
+        ("a.ecw", b"e\2", "gdal_translate"),
         ("a.bmp", b"BM", "vips"),
     ],
 )

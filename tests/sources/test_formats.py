@@ -1,9 +1,7 @@
 """One image in many containers, and what each container says of it."""
 
 import functools
-import http.server
 import logging
-import threading
 import uuid
 
 import imagecodecs
@@ -148,24 +146,13 @@ def test_a_fingerprint_follows_each_chunk_but_not_the_result(tmp_path, rgb_label
         labels_of(path, path / "result")
 
 
-@pytest.fixture
-def served(tmp_path):
-    class Quiet(http.server.SimpleHTTPRequestHandler):
-        def log_message(self, *_):
-            pass
-
-    pytest.importorskip("aiohttp")
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Quiet, directory=tmp_path)) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
-
-
-def test_zarr_on_a_web_server(tmp_path, served, rgb_labels):
+def test_zarr_on_a_web_server(tmp_path, server, rgb_labels):
     write_omezarr(tmp_path / "a.zarr", [np.moveaxis(RGB, -1, 0)], "cyx", "0.4", chunks=(3, 32, 32))
-    assert np.array_equal(labels_of(f"{served}/a.zarr", tmp_path / "out"), rgb_labels)
-    with pytest.raises(UserError, match=r"no Zarr store at http.*b\.tif"):
-        image_of(f"{served}/b.tif")
+    assert np.array_equal(labels_of(f"{server.url}/a.zarr", tmp_path / "out"), rgb_labels)
+    with pytest.raises(UserError, match=r"no Zarr store at http.*/b$"):
+        image_of(f"{server.url}/b")
+    with pytest.raises(UserError, match=r"cannot read http.*b\.tif: 404"):
+        image_of(f"{server.url}/b.tif")
 
 
 def test_zarr_at_other_urls(tmp_path):
@@ -333,5 +320,5 @@ def test_info_imports_nothing_heavy(tmp_path, container):
     done = command("info", tmp_path / "a", PYTHONPROFILEIMPORTTIME="1")
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "shape:         [70, 90]" in done.stdout
-    assert "numpy" in imported and not imported & {"dask", "numba", "shapely", "rasterio"}
+    assert "numpy" in imported and not imported & {"dask", "numba", "shapely", "rasterio", "openslide"}
     assert "cupy" not in imported or "zarr" in imported  # zarr-python tries CuPy of its own accord

@@ -170,6 +170,7 @@ def decodings(source):
 
 def test_processes_share_one_decoding(tmp_path):
     Picture.fromarray(RGB).save(tmp_path / "a.png")
+    (tmp_path / "scratch").mkdir()
     source = source_of(tmp_path / "a.png").sharing(tmp_path / "scratch")
     with ProcessPoolExecutor(2, get_context("spawn"), max_tasks_per_child=1) as pool:
         assert sum(pool.map(decodings, [source] * 2)) == 1

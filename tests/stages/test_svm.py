@@ -205,7 +205,7 @@ def test_faults_in_annotations_are_named_before_anything_runs(tmp_path, shapes, 
     ("model", "sections", "message"),
     [
         ("pixels", {"input": {"channels": [0]}}, "its number of channels is 1, not 3"),
-        ("pixels", {"input": {"pixel_size": 1}}, "its pixel size is 1 x 1 µm, not 0.5 x 0.5 µm"),
+        ("pixels", {"input": {"pixel_size": 1, "resolution": 1}}, "its pixel size is 1 x 1 µm, not 0.5 x 0.5 µm"),
         ("pixels", {"features": {"space": "raw"}}, "features.space is luv in svm.model"),
         ("regions", {"meanshift": {}}, "meanshift.min_size is 50 in the config, but 10 in svm.model"),
         ("regions", {"out": "regions"}, "would replace its own svm.model"),

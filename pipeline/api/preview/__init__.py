@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.api.batch import for_one_image
 from pipeline.api.preview.crop import choose_crop
 from pipeline.base.errors import UserError
 from pipeline.base.geometry import Box
@@ -64,15 +65,15 @@ def preview(config: Config, sweeps: Sequence[Sweep] = (), side: int | None = Non
     data = {key: value for key, value in config.resolved().items() if key not in ("svm", "regions_from")}
     if not {"meanshift", "kmeans"} & {*data, *(key.partition(".")[0] for key in keys)}:
         raise UserError("preview shows mean shift or k-means, and the config has neither section")
-    data["input"]["path"] = expand(config.input.path)[0]
+    data["input"] |= {"path": expand(config.input.path)[0], "time": config.input.time_points(1)[0]}
     choices = [list(zip(keys, values, strict=True)) for values in itertools.product(*(v for _, v in sweeps))]
     clusters = any(key.startswith("kmeans") for key in keys) or load_config(data, choices[0]).meanshift is None
     if not clusters:
         data.pop("kmeans", None)
-    image = FileSource.of(load_config(data, choices[0])).open()
+    image = FileSource.of(for_one_image(load_config(data, choices[0]))).open()
     box = choose_crop(image, side)
     fixed = [("input.roi", _roi(image, box)), ("output.filtered", False)]
-    configs = [load_config(data, [*choice, *fixed]) for choice in choices]
+    configs = [for_one_image(load_config(data, [*choice, *fixed])) for choice in choices]
     with ThreadPoolExecutor(allowed_cores()) as pool:
         return Preview(image, box, list(pool.map(partial(_panel, clusters), configs, choices)))
 
@@ -95,7 +96,7 @@ def _roi(image: Image, box: Box) -> dict[str, list[int]]:
 
 
 def _panel(clusters: bool, config: Config, choice: list[tuple[str, Any]]) -> Panel:
-    source, layer = FileSource.of(config), CLUSTERS if clusters else REGIONS
+    source, layer = FileSource.of(config, quiet=True), CLUSTERS if clusters else REGIONS
     plan = make_plan(config, source.open(), ThreadExecutor().hardware(config.compute.device))
     with temporary_runner(source, plan, config.compute.device) as runner:
         found = run_stages(runner, config)

@@ -19,7 +19,7 @@ def add_parser(commands: Any) -> None:
 
 
 def add_image_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("image", metavar="IMAGE", help="a file, or a Zarr store's folder or URL")
+    parser.add_argument("image", metavar="IMAGE", help="a file, a folder or a URL")
     parser.add_argument(
         "--set", action="append", default=[], metavar="KEY=VALUE", help="a key of input, such as input.axes=zyx"
     )
@@ -49,12 +49,15 @@ def _without_cupy() -> Iterator[None]:
 
 
 def main(options: argparse.Namespace) -> None:
-    from pipeline.sources import open_image
+    from pipeline.sources import notices, open_image
 
+    config = input_from(options)
     with _without_cupy():
-        image = open_image(input_from(options))
-    info = image.info
+        image = open_image(config)
+    notices.announce_file(image, config)
+    info, raster = image.info, image.raster
     facts = {
+        "reader": raster.reader,
         "axes": info.axes,
         "shape": info.shape[-info.ndim :],
         "channels": info.channels,
@@ -64,9 +67,13 @@ def main(options: argparse.Namespace) -> None:
         "alpha": image.alpha is not None,
         "nodata": json.loads(json.dumps(image.nodata), parse_constant=str),  # JSON has no NaN
         "pixel_size": info.pixel_size,
+        "ground_size": info.ground_size,
+        "calibration": info.calibration,
+        "icc_profile": "has an ICC profile, which is not applied" if raster.has_icc_profile else None,
         "tile": image.tile[-info.ndim :],
-        "series": image.raster.series,
-        "levels": image.raster.levels,
+        "series": raster.series,
+        "series_names": raster.series_names if any(raster.series_names) else None,
+        "levels": raster.levels,
         "times": image.lengths.get("t", 1),
         "crs": info.crs,
         "transform": info.transform,
@@ -75,5 +82,9 @@ def main(options: argparse.Namespace) -> None:
         print(json.dumps(facts))
         return
     for name, value in facts.items():
-        unit = " um" if name == "pixel_size" and value else ""
+        unit = " (scale and offset, not applied)" if name == "calibration" else ""
+        if name in ("pixel_size", "ground_size") and value:
+            value, unit = ([side / 1e6 for side in value], " m") if info.transform else (value, " um")
+        if value is None and name in ("ground_size", "calibration", "icc_profile", "series_names"):
+            continue
         print(f"{name + ':':15}{value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}{unit}")

@@ -1,60 +1,54 @@
 """The table of readers. Each has a module here, with `open_raster(path, series, level) -> Raster`.
 
-A file's first bytes decide which reader takes it, not its name. A reader's module is imported only when it is taken,
-so a run loads the libraries of its own format alone.
+A file's first bytes decide which reader takes it; its name does only where the format has no signature. A reader's
+module is imported only when it is taken, so a run loads the libraries of its own format alone. Any error that a reader
+raises, on opening or on reading, becomes a `UserError` that names the file.
 """
 
+import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass
 from importlib import import_module
-from pathlib import Path
+
+import numpy as np
 
 from pipeline.base.errors import UserError
-from pipeline.sources.paths import is_remote, locate
-from pipeline.sources.raster import Raster
+from pipeline.sources.raster import Allocator, Raster
 from pipeline.sources.readers.advice import advice_for
+from pipeline.sources.readers.detect import Candidate, examine
+from pipeline.sources.readers.errors import errors_named
 
-_HEAD_BYTES = 512
-_THUMBNAILS = (".mrxs", ".vsi")  # a JPEG and a TIFF that only show the slide, whose pixels lie in a folder beside them
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """What is known of an input before a reader opens it."""
-
-    path: str  # a URL, or a local file or folder that exists
-    head: bytes | None  # a file's first bytes; None for a folder or a URL
-
-    def starts_with(self, *signatures: bytes) -> bool:
-        """Whether it is an image file that begins with one of these."""
-        return bool(self.head and self.head.startswith(signatures)) and not self.path.lower().endswith(_THUMBNAILS)
-
+_JPEG_2000 = (b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51")
+_OTHER_MAPS = (".asc", ".bil", ".bip", ".bsq", ".dem", ".hgt", ".img", ".nc", ".ntf", ".vrt")
 
 # By the name of its module, whether a reader takes an input. The first that does is used.
 READERS: dict[str, Callable[[Candidate], bool]] = {
+    "openslide": lambda found: found.is_slide(),
+    "planes": lambda found: found.is_plain_folder() and bool(found.planes()),
     "zarr": lambda found: found.head is None,
-    "tiff": lambda found: found.starts_with(b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"),
+    "tiff": lambda found: found.is_tiff(),
     "picture": lambda found: found.starts_with(b"\x89PNG", b"\xff\xd8\xff"),
+    "gdal": lambda found: found.starts_with(*_JPEG_2000, b"<VRTDataset") or found.is_named(*_OTHER_MAPS),
+    "czi": lambda found: found.starts_with(b"ZISRAWFILE"),
+    "nd2": lambda found: found.starts_with(b"\xda\xce\xbe\x0a") or found.is_named(".nd2"),
+    "lif": lambda found: found.starts_with(b"\x70\0\0\0") or found.is_named(".lif"),
+    "hdf5": lambda found: found.starts_with(b"\x89HDF\r\n\x1a\n"),
 }
 
 
-def open_raster(path: str, series: int = 0, level: int = 0) -> Raster:
+def open_raster(path: str, series: int = 0, level: int = 0, reader: str = "auto") -> Raster:
     """Open one level of one series of an input. The caller closes it."""
-    found = _examine(path)
-    for name, takes in READERS.items():
-        if takes(found):
-            return import_module(f"{__name__}.{name}").open_raster(found.path, series, level)
-    raise UserError(advice_for(Path(found.path)) if found.head else f"{found.path} is empty")
+    if reader != "auto" and reader not in READERS:
+        raise UserError(f"input.reader is {reader!r}, but should be one of auto, {', '.join(sorted(READERS))}")
+    with errors_named(path):
+        found = examine(path, series, read_head=reader == "auto")
+        if reader == "auto":
+            reader = next((name for name, takes in READERS.items() if takes(found)), "")
+        if not reader:
+            raise UserError(advice_for(found.path) if found.head else f"{found.path} is empty")
+        raster = import_module(f"{__name__}.{reader}").open_raster(found.path, series, level)
 
+    def read(selection: tuple[slice, ...], allocate: Allocator) -> tuple[np.ndarray, np.ndarray | None]:
+        with errors_named(found.path):
+            return raster.read(selection, allocate)
 
-def _examine(path: str) -> Candidate:
-    if is_remote(path):
-        return Candidate(path, None)
-    file = locate(path)
-    if file.is_dir():
-        return Candidate(str(file), None)
-    try:
-        with file.open("rb") as stream:
-            return Candidate(str(file), stream.read(_HEAD_BYTES))
-    except OSError as error:
-        raise UserError(f"cannot read {file}: {error.strerror}") from error
+    return dataclasses.replace(raster, read=read, reader=raster.reader or reader, level=level)

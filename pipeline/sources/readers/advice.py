@@ -3,18 +3,20 @@
 import shlex
 from pathlib import Path
 
+from pipeline.sources.paths import is_remote
+
 _CONVERTERS = {
-    (
-        "bioformats2raw {} {}",
-        ".ome.zarr",
-    ): ".czi .dcm .dv .ims .lif .mrc .mrxs .nd2 .nii .nrrd .oib .oif .oir .vms .vsi",
-    ("gdal_translate -co TILED=YES -co BIGTIFF=YES {} {}", ".tif"): ".asc .ecw .h5 .hdf .img .jp2 .nc .ntf .sid .vrt",
-    ("vips tiffsave {} {} --tile --bigtiff", ".tif"): ".avif .bmp .gif .heic .j2k .jxl .pdf .pgm .ppm .webp",
+    ("bioformats2raw {} {}", ".ome.zarr"): ".dv .ims .mrc .nii .nrrd .oib .oif .oir .vsi",
+    ("gdal_translate -co TILED=YES -co BIGTIFF=YES {} {}", ".tif"): ".ecw .hdf .sid",
+    ("vips tiffsave {} {} --tile --bigtiff", ".tif"): ".avif .bmp .gif .heic .jxl .pdf .pgm .ppm .webp",
 }
 
 
-def advice_for(file: Path) -> str:
+def advice_for(path: str) -> str:
     """One or two lines for the user."""
+    if is_remote(path):
+        return f"{path} is not a TIFF, JPEG 2000, VRT or Zarr, which alone are read from a URL: download it"
+    file = Path(path)
     if file.name in ("zarr.json", ".zattrs", ".zgroup", ".zarray"):
         return f"{file} is part of a Zarr store: name its folder, {file.parent}"
     suffix = Path(file.name.lower().removesuffix(".gz")).suffix
@@ -23,4 +25,4 @@ def advice_for(file: Path) -> str:
     line = command.format(shlex.quote(str(file)), shlex.quote(str(file.with_suffix(new_suffix))))
     if known:
         return f"{file}: seamfree does not read {suffix} files. Convert it with:\n  {line}"
-    return f"{file} is damaged, or not TIFF, PNG, JPEG or Zarr. If it is an image of another kind, try:\n  {line}"
+    return f"{file} is damaged, or in no format that seamfree reads. If it is another kind of image, try:\n  {line}"

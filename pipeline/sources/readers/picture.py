@@ -1,6 +1,6 @@
 """Open PNG and JPEG. Neither can be read by window, so the entire picture is one tile."""
 
-from pathlib import Path
+import dataclasses
 from typing import Any
 
 import imagecodecs
@@ -9,16 +9,27 @@ from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 
 from pipeline.base.errors import UserError
-from pipeline.sources.raster import Allocator, Raster, scanned_sizes
+from pipeline.sources.paths import locate, side_files
+from pipeline.sources.raster import Allocator, Raster, orientation_warnings, scanned_sizes
+from pipeline.sources.readers.gdal_metadata import described_by_gdal, gdal_can_open, unread_side_files
 
 _ERRORS = (OSError, SyntaxError, ValueError, RuntimeError)  # what Pillow and libpng raise
 _PNG_SAMPLES = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}  # by colour type
+_ORIENTATION = 274  # the EXIF tag
 
 
 def open_raster(name: str, series: int, level: int) -> Raster:
-    path = Path(name)
     if series or level:
-        raise UserError(f"{path} is a single picture, so input.series and input.level must be 0")
+        raise UserError(f"{name} is a single picture, so input.series and input.level must be 0")
+    raster = _open(name)
+    if side_files(name) and gdal_can_open(name) and (described := described_by_gdal(raster)):
+        # GDAL reports a transparent colour as nodata, and `read` applies that already.
+        return dataclasses.replace(described, levels=1, nodata=None if raster.has_gaps else described.nodata)
+    return dataclasses.replace(raster, warnings=(*raster.warnings, *unread_side_files(name)))
+
+
+def _open(name: str) -> Raster:
+    path = locate(name)
     # Pillow's classes read the header alone, and leave the limit on size to us.
     try:
         with path.open("rb") as file:
@@ -31,6 +42,9 @@ def open_raster(name: str, series: int, level: int) -> Raster:
             shape, palette = (picture.height, picture.width, samples), _palette(picture)
             sizes = scanned_sizes(picture.info.get("dpi", (0, 0)), 25_400)
             clear = picture.info.get("transparency") if palette is None else None
+            # With no EXIF before the pixels, Pillow would decode a PNG to look for it.
+            orientation = picture.getexif().get(_ORIENTATION) if "exif" in picture.info else None
+            has_profile = bool(picture.info.get("icc_profile"))
     except _ERRORS as error:
         raise UserError(f"{path} is damaged or cut off: {error}") from error
     dtype = np.dtype(np.uint16 if deep else np.uint8)
@@ -59,6 +73,8 @@ def open_raster(name: str, series: int, level: int) -> Raster:
         tile=shape,
         read=read,
         files=(str(path),),
+        warnings=orientation_warnings(name, orientation),
+        has_icc_profile=has_profile,
         rgb=samples >= 3,
         alpha=samples - 1 if samples in (2, 4) else None,
         palette=palette,

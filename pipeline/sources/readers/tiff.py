@@ -1,93 +1,135 @@
-"""Open TIFF, BigTIFF, SVS, NDPI, OME-TIFF, ImageJ's TIFF and GeoTIFF through tifffile."""
+"""Open TIFF, BigTIFF, SVS, NDPI, QPTIFF, OME-TIFF, ImageJ's TIFF and GeoTIFF through tifffile, here or at a URL."""
 
+import dataclasses
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
 from typing import Any
-from xml.etree import ElementTree
 
 import numpy as np
 import tifffile
-from tifffile import EXTRASAMPLE, PHOTOMETRIC
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG
 
 from pipeline.base.errors import UserError
-from pipeline.sources.colours import from_ycbcr
-from pipeline.sources.raster import Allocator, Raster, ReadWindow, check_size
-from pipeline.sources.readers.geotiff import georeference
+from pipeline.base.extras import install_line
+from pipeline.sources.colours import as_signed, from_ycbcr
+from pipeline.sources.paths import is_remote, open_binary, side_files
+from pipeline.sources.raster import Raster, ReadWindow, check_choice, check_size, level_grid
+from pipeline.sources.readers import geotiff, ome, tiff_metadata
+from pipeline.sources.readers.assemble import with_mask
+from pipeline.sources.readers.errors import reason
+from pipeline.sources.readers.gdal_metadata import described_by_gdal, gdal_can_open, unread_side_files
 from pipeline.sources.readers.tiff_damage import logged_damage
-from pipeline.sources.readers.tiff_metadata import channel_names, claimed_shapes, ome_pixels, pixel_sizes
 from pipeline.sources.readers.tiff_windows import TiffReader
 
 
-def open_raster(name: str, series: int, level: int) -> Raster:
-    path = Path(name)
-    with _damage_as_error(path):
-        with tifffile.TiffFile(path) as tiff:
-            if not tiff.pages:
-                raise UserError(f"{path} is damaged or cut off: it has no pages")
-            for shape in claimed_shapes(tiff):
-                check_size(str(path), shape)
-            companion = _companion(path, tiff)
-            if companion is None:
-                return _raster(path, tiff, series, level)
-        xml = (
-            companion.read_text("utf-8-sig")
-            if companion.suffix in (".ome", ".xml")
-            else tifffile.tiffcomment(companion)
-        )
-        with tifffile.TiffFile(path, omexml=xml) as tiff:
-            return _raster(path, tiff, series, level, str(companion))
+def open_raster(path: str, series: int, level: int) -> Raster:
+    """tifffile lists the tiles. Of a file with GeoTIFF's tags or with side files, GDAL says what they mean."""
+    with _damage_as_error(path), ExitStack() as stack:
+        tiff, companions = _open_file(path, stack)
+        check_choice(path, "series", series, len(tiff.series))
+        levels = tiff.series[series].levels
+        first = levels[0].keyframe
+        is_scene = geotiff.has_geo_tags(first) or (not is_remote(path) and bool(side_files(path)))
+        asks_gdal = (is_scene or _only_gdal_decodes(first)) and first is tiff.pages.first and gdal_can_open(path)
+        if asks_gdal and level >= len(levels):  # an overview that tifffile does not find, such as in a side file
+            from pipeline.sources.readers import gdal
+
+            return gdal.open_raster(path, 0, level)
+        check_choice(path, "level", level, len(levels))
+        raster, masked = _raster(path, tiff, series, level, is_scene and not first.is_svs, companions)
+        if not (asks_gdal and (described := described_by_gdal(raster, _only_gdal_decodes(first), masked))):
+            warnings = unread_side_files(path) if is_scene and first is tiff.pages.first else ()
+            if first.compression == COMPRESSION.LERC and raster.dtype.kind == "f":
+                warnings += (
+                    f"{path} is in LERC, whose NaN are read as 0 without the geo extra: {install_line('geo')}",
+                )
+            described = dataclasses.replace(raster, warnings=(*raster.warnings, *warnings))
+            return geotiff.described_by_tags(described, first) if geotiff.has_geo_tags(first) else described
+        return described
 
 
-def _raster(path: Path, tiff: tifffile.TiffFile, series: int, level: int, *other_files: str) -> Raster:
-    if series >= len(tiff.series):
-        raise UserError(f"input.series is {series}, but {path} has {len(tiff.series)} series")
+def _open_file(path: str, stack: ExitStack) -> tuple[tifffile.TiffFile, tuple[str, ...]]:
+    """The file, which `stack` closes, and the companion that describes it, if any."""
+    file = stack.enter_context(open_binary(path, cached=True)) if is_remote(path) else path
+    tiff = stack.enter_context(tifffile.TiffFile(file))
+    if not tiff.pages:
+        raise UserError(f"{path} is damaged or cut off: it has no pages")
+    for shape in tiff_metadata.claimed_shapes(tiff):
+        check_size(path, shape)
+    if tiff.pages.first.is_scn:  # OpenSlide refuses one that is cut off, and its macro must not then stand in for it
+        for each in tiff.series:
+            TiffReader(each, path)
+    xml, companions = (None, ()) if is_remote(path) else ome.better_xml(path, tiff)
+    return (tiff if xml is None else stack.enter_context(tifffile.TiffFile(path, omexml=xml))), companions
+
+
+def _only_gdal_decodes(page: Any) -> bool:
+    """tifffile drops the mask in which LERC keeps NaN, and cannot decode planes of colour in JPEG."""
+    is_planar_rgb = page.photometric == PHOTOMETRIC.RGB and page.planarconfig == PLANARCONFIG.SEPARATE
+    return page.compression == COMPRESSION.LERC or (page.compression == COMPRESSION.JPEG and is_planar_rgb)
+
+
+def _raster(
+    path: str, tiff: tifffile.TiffFile, series: int, level: int, is_scene: bool, companions: tuple[str, ...]
+) -> tuple[Raster, bool]:
+    """The raster, without what GeoTIFF's tags say but for nodata; and whether it has an internal mask."""
     levels = tiff.series[series].levels
-    if level >= len(levels):
-        raise UserError(f"input.level is {level}, but {path} has {len(levels)} levels")
     chosen, base, page = levels[level], levels[0], levels[level].keyframe
     axes = "".join(axis if axis in "tzcyxs" else "q" for axis in chosen.axes.lower())
     full, reduced = (dict(zip(each.axes.lower(), each.shape, strict=True)) for each in (base, chosen))
     downsample = {axis: full.get(axis, 1) / reduced.get(axis, 1) for axis in "zyx"}
-    ome = ome_pixels(tiff, series)
-    place = georeference(path, base.keyframe, downsample)
-    sizes = place.get("sizes", {}) if place else pixel_sizes(tiff, base.keyframe, ome)
+    described, nodata = ome.pixels_element(tiff, series), geotiff.nodata_tag(base.keyframe)
+    is_placed = "ModelTiepointTag" in base.keyframe.tags or "ModelTransformationTag" in base.keyframe.tags
+    sizes = {} if is_placed else ome.pixel_sizes(described) or tiff_metadata.pixel_sizes(tiff, base.keyframe)
 
-    reader, mask = TiffReader(chosen), _internal_mask(tiff, page)
+    # To GDAL a tile with no bytes holds nodata, or else 0. In a slide it was not scanned.
+    reader = TiffReader(chosen, path, (nodata or 0) if is_scene else None)
     read: ReadWindow = reader.read
-    # The codecs of whole pictures, such as JPEG, give RGB already.
-    if page.photometric == PHOTOMETRIC.YCBCR and page.compression not in tifffile.TIFF.IMAGE_COMPRESSIONS:
+    if _is_ycbcr(page, reader):
         read = from_ycbcr(read, axes.index("s"))
+    calibration, dtype = tiff_metadata.imagej_calibration(tiff), chosen.dtype
+    if calibration == (1, -32768) and dtype == np.uint16:
+        read, dtype, calibration = as_signed(read), np.dtype(np.int16), None
+    if mask := _internal_mask(path, tiff, page):
+        read = with_mask(read, lambda rows, columns: mask.read((rows, columns), np.empty)[0], axes)
+
     extras = enumerate(page.extrasamples, page.samplesperpixel - len(page.extrasamples))
     alpha = next((sample for sample, kind in extras if kind != EXTRASAMPLE.UNSPECIFIED), None)
-    nodata = base.keyframe.tags.valueof("GDAL_NODATA")
-    return Raster(
-        name=str(path),
+    is_rgb = page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR) and "c" not in axes
+    warnings = [*tiff_metadata.warnings(path, tiff, base.keyframe), *geotiff.scale_warnings(path, base.keyframe)]
+    if reader.empty and not is_scene:
+        warnings.append(
+            f"{path} has {reader.empty:,} empty {reader.kind}{'s' * (reader.empty > 1)}, whose pixels are masked"
+        )
+    raster = Raster(
+        name=path,
         axes=axes,
         shape=tuple(chosen.shape),
-        dtype=chosen.dtype,
+        dtype=dtype,
         tile=reader.tile,
-        read=read if mask is None else _within(read, mask, axes),
-        files=tuple(dict.fromkeys((str(path), *reader.files, *other_files))),
+        read=read,
+        files=tuple(dict.fromkeys((path, *reader.files, *companions))),
+        warnings=tuple(warnings),
         series=len(tiff.series),
+        series_names=tuple(each.name or "" for each in tiff.series),
+        auxiliary=sum(tiff_metadata.is_auxiliary(each) for at, each in enumerate(tiff.series) if at != series),
+        level=level,
         levels=len(levels),
-        has_gaps=reader.has_gaps or mask is not None,
+        has_gaps=bool(reader.empty and not is_scene) or mask is not None,
         palette=None if tiff.is_ome or tiff.is_imagej else _palette(page),
-        rgb=page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR) and "c" not in axes,
-        alpha=None if "c" in axes and tiff.is_ome else alpha,
-        channel_names=channel_names(base.keyframe, ome),
-        nodata=float(nodata.replace(",", ".")) if nodata else None,
-        downsample=downsample,
-        scale={axis: size * downsample[axis] for axis, size in sizes.items()},
-        translation={axis: (factor - 1) / 2 * sizes.get(axis, 1) for axis, factor in downsample.items()},
-        unit=place.get("unit", "micrometer") if sizes else None,
-        crs=place.get("crs"),
-        transform=place.get("transform"),
+        rgb=is_rgb or ("s" not in axes and ome.is_rgb(described)),
+        alpha=None if "s" not in axes or ("c" in axes and tiff.is_ome) else alpha,
+        channel_names=ome.channel_names(described) or tiff_metadata.channel_names(base),
+        nodata=nodata,
+        calibration=(calibration,) * reduced.get("c", 1) if calibration else (),
+        has_icc_profile="InterColorProfile" in base.keyframe.tags,
+        **level_grid(sizes, downsample),
     )
+    return raster, mask is not None
 
 
 @contextmanager
-def _damage_as_error(path: Path) -> Iterator[None]:
+def _damage_as_error(path: str) -> Iterator[None]:
     with logged_damage() as damage:
         try:
             yield
@@ -95,20 +137,22 @@ def _damage_as_error(path: Path) -> Iterator[None]:
             if not damage:
                 raise
         except OSError as error:
-            raise UserError(f"cannot read {error.filename or path}: {error.strerror or error}") from error
+            raise UserError(f"cannot read {error.filename or path}: {reason(error)}") from error
         except Exception as error:  # a damaged header can fail anywhere in the parser
-            raise UserError(f"{path} is damaged or cut off: {error}") from error
+            state = "cannot be read" if is_remote(path) else "is damaged or cut off"
+            raise UserError(f"{path} {state}: {reason(error)}") from error
     if damage:
         state = "missing a file of its set" if "FileNotFoundError" in damage[0] else "damaged or cut off"
         raise UserError(f"{path} is {state}: {damage[0]}")
 
 
-def _companion(path: Path, tiff: tifffile.TiffFile) -> Path | None:
-    """The file that describes a set of OME-TIFF files which hold only pixels."""
-    if "BinaryOnly" not in (tiff.ome_metadata or ""):
-        return None
-    pointer = ElementTree.fromstring(tiff.ome_metadata).find("{*}BinaryOnly")
-    return None if pointer is None else path.parent / pointer.attrib["MetadataFile"]
+def _is_ycbcr(page: Any, reader: TiffReader) -> bool:
+    """Whether the decoded samples are still YCbCr. The codecs of whole pictures, such as JPEG, give RGB already."""
+    if page.compression == COMPRESSION.APERIO_JP2000_YCBC and page.samplesperpixel == 3 and page.dtype == np.uint8:
+        # The decoder converts only where chroma is subsampled. The header gives each component's steps at byte 43.
+        head = reader.first_bytes(51)
+        return head.startswith(b"\xff\x4f") and head[46:48] == b"\1\1"
+    return page.photometric == PHOTOMETRIC.YCBCR and page.compression not in tifffile.TIFF.IMAGE_COMPRESSIONS
 
 
 def _palette(page: Any) -> np.ndarray | None:
@@ -121,20 +165,8 @@ def _palette(page: Any) -> np.ndarray | None:
     return None
 
 
-def _internal_mask(tiff: tifffile.TiffFile, page: Any) -> TiffReader | None:
+def _internal_mask(path: str, tiff: tifffile.TiffFile, page: Any) -> TiffReader | None:
     for level in (level for series in tiff.series for level in series.levels):
         if level.keyframe.is_mask and not page.is_mask and level.shape == (page.imagelength, page.imagewidth):
-            return TiffReader(level)
+            return TiffReader(level, path)
     return None
-
-
-def _within(read: ReadWindow, mask: TiffReader, axes: str) -> ReadWindow:
-    def read_masked(selection: tuple[slice, ...], allocate: Allocator) -> tuple[np.ndarray, np.ndarray | None]:
-        values, present = read(selection, allocate)
-        kept, _ = mask.read((selection[axes.index("y")], selection[axes.index("x")]), np.empty)
-        if kept.all():
-            return values, present
-        kept = np.expand_dims(kept != 0, [a for a, axis in enumerate(axes) if axis not in "yx"])
-        return values, np.broadcast_to(kept, values.shape) if present is None else present & kept
-
-    return read_masked

@@ -5,7 +5,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_SIGNS = ("corrupted file", "invalid value offset")  # some releases log these as mere warnings
+_SIGNS = (
+    "corrupted file",
+    "invalid value offset",
+    "OME series failed to read",
+)  # some releases log these as mere warnings
 _listener = threading.local()
 
 

@@ -3,7 +3,6 @@
 import itertools
 import math
 import operator
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
@@ -12,15 +11,19 @@ import numpy as np
 
 from pipeline.base.errors import UserError
 from pipeline.base.geometry import Box, Grid, vec
+from pipeline.sources.paths import is_remote, open_binary
 from pipeline.sources.raster import Allocator, overlaps
+from pipeline.sources.readers.errors import errors_named
 from pipeline.sources.readers.tiff_damage import logged_damage
 
 _JPEG = 7
+_FETCHED_BYTES = 2**24  # of uncompressed rows in one request
 
 
 @dataclass(frozen=True)
 class _Page:
     path: str
+    size: int  # of the file
     offsets: Sequence[int]
     counts: Sequence[int]
     tables: bytes | None = None
@@ -31,10 +34,12 @@ class TiffReader:
     """A reader of windows of one TIFF series.
 
     The series' leading axes run over pages. A page has tifffile's five axes: plane, depth, row, column, sample.
+    A tile or strip with no bytes holds `fill`, or if that is None, no data.
     """
 
-    def __init__(self, series: Any) -> None:
-        key = series.keyframe
+    def __init__(self, series: Any, path: str, fill: float | None = None) -> None:
+        key, url = series.keyframe, path if is_remote(path) else None
+        self._fill = fill
         self._shape, self._page_shape = tuple(series.shape), tuple(key.shaped)
         self._stored_dtype = series.dtype.newbyteorder(key.parent.byteorder)
         self._dtype = series.dtype
@@ -43,24 +48,33 @@ class TiffReader:
         self._page_axes = dict(zip((a for a in range(5) if self._page_shape[a] > 1), inner, strict=True))
         self._decode, self._header = key.decode, key.jpegheader
         self._whole_jpegs = key.compression == _JPEG and key.jpegheader is None
-        self._kind = "tile" if key.is_tiled else "strip"
+        self.kind = "tile" if key.is_tiled else "strip"
         piece = (key.tiledepth, key.tilelength, key.tilewidth) if key.is_tiled else (key.rowsperstrip, key.imagewidth)
         self._pieces = Grid(vec(self._page_shape[1:4]), vec(piece))
 
         if series.dataoffset is not None:  # ImageJ lists only the first page of a large stack
             starts = range(series.dataoffset, series.dataoffset + series.nbytes, key.nbytes)
-            self._pages = [_Page(key.parent.filehandle.path, [start], [key.nbytes], plain=True) for start in starts]
+            file = key.parent.filehandle
+            self._pages = [_Page(url or file.path, file.size, [start], [key.nbytes], plain=True) for start in starts]
         else:
-            self._pages = [_page_of(page, key) for page in series.pages]
+            self._pages = [_page_of(page, key, url) for page in series.pages]
         self.files = tuple(dict.fromkeys(page.path for page in self._pages))
-        self.has_gaps = not all(all(page.counts) for page in self._pages)
+        self.empty = sum(operator.countOf(page.counts, 0) for page in self._pages if not all(page.counts))
         for page in self._pages:
-            _check_complete(page, self._page_shape[0] * len(self._pieces), self._kind)
+            _check_complete(page, self._page_shape[0] * len(self._pieces), self.kind)
         tile = (1, *((1, 1, 1) if self._pages[0].plain else self._pieces.cell), self._page_shape[4])
         by_axis = {axis: tile[a] for a, axis in self._page_axes.items()}
         self.tile = tuple(by_axis.get(axis, 1) for axis in range(len(self._shape)))
 
+    def first_bytes(self, count: int) -> bytes:
+        """The start of the first tile or strip that is not empty, still compressed."""
+        page = self._pages[0]
+        with open_binary(page.path, page.size) as file:
+            file.seek(next((at for at, length in zip(page.offsets, page.counts, strict=True) if length), 0))
+            return file.read(count)
+
     def read(self, selection: tuple[slice, ...], allocate: Allocator) -> tuple[np.ndarray, np.ndarray | None]:
+        """Read a window, as `Raster.read` does."""
         out = allocate(tuple(part.stop - part.start for part in selection), self._dtype)
         inner = tuple(selection[self._page_axes[a]] if a in self._page_axes else slice(0, 1) for a in range(5))
         by_page = out.reshape(-1, *(part.stop - part.start for part in inner))
@@ -68,25 +82,43 @@ class TiffReader:
         present = None
         for place, number in enumerate(np.ravel(numbers)):
             for gap in self._read_page(self._pages[number], inner, by_page[place]):
+                if self._fill is not None:
+                    by_page[place][gap] = _clamped(self._fill, self._dtype)
+                    continue
                 present = np.ones(by_page.shape, bool) if present is None else present
                 by_page[place][gap], present[place][gap] = 0, False
         return out, None if present is None else present.reshape(out.shape)
 
     def _read_page(self, page: _Page, inner: tuple[slice, ...], out: np.ndarray) -> list[tuple[Any, ...]]:
         """Fill `out`, and return the places in it for which the file holds no bytes."""
-        try:
+        with errors_named(page.path):
+            if page.plain and is_remote(page.path):
+                self._read_rows(page, inner, out)
+                return []
             if page.plain:
                 out[:] = np.memmap(page.path, self._stored_dtype, "r", page.offsets[0], self._page_shape)[inner]
                 return []
-            with open(page.path, "rb", buffering=0) as file, logged_damage() as damage:
+            with open_binary(page.path, page.size) as file, logged_damage() as damage:
                 planes = enumerate(range(inner[0].start, inner[0].stop))
                 return [
                     (at, *gap)
                     for at, plane in planes
                     for gap in self._read_plane(file, page, plane, inner, out[at], damage)
                 ]
-        except (OSError, IndexError, ValueError) as error:
-            raise error if isinstance(error, UserError) else UserError(f"cannot read {page.path}: {error}") from error
+
+    def _read_rows(self, page: _Page, inner: tuple[slice, ...], out: np.ndarray) -> None:
+        """Fill `out` from an uncompressed page that cannot be mapped."""
+        _, depth, height, *row = self._page_shape
+        row_bytes, rows = math.prod(row) * self._dtype.itemsize, inner[2]
+        step = max(_FETCHED_BYTES // row_bytes, 1)
+        with open_binary(page.path, page.size) as file:
+            for (plane, z), y in itertools.product(np.ndindex(out.shape[:2]), range(rows.start, rows.stop, step)):
+                count = min(step, rows.stop - y)
+                file.seek(
+                    page.offsets[0] + (((inner[0].start + plane) * depth + inner[1].start + z) * height + y) * row_bytes
+                )
+                stored = np.frombuffer(file.read(count * row_bytes), self._stored_dtype).reshape(count, *row)
+                out[plane, z, y - rows.start :][:count] = stored[:, inner[3], inner[4]]
 
     def _read_plane(
         self, file: BinaryIO, page: _Page, plane: int, inner: tuple[slice, ...], out: np.ndarray, damage: list[str]
@@ -110,20 +142,31 @@ class TiffReader:
                         raise ValueError(damage[0])
                     out[to_z, to_y, to_x] = piece[from_z, from_y, from_x, inner[4]]
                 except (RuntimeError, ValueError) as error:
-                    raise UserError(f"{page.path}: {self._kind} {index} cannot be decoded: {error}") from error
+                    raise UserError(f"{page.path}: {self.kind} {index} cannot be decoded: {error}") from error
 
 
-def _page_of(page: Any, key: Any) -> _Page:
+def _clamped(value: float, dtype: np.dtype) -> float:
+    """The nearest value that the type can hold."""
+    if not math.isfinite(value):
+        return value if dtype.kind == "f" else 0
+    if dtype.kind == "b":
+        return bool(value)
+    high = float(np.finfo(dtype).max) if dtype.kind == "f" else np.iinfo(dtype).max
+    return min(max(value, -high if dtype.kind == "f" else np.iinfo(dtype).min), high)
+
+
+def _page_of(page: Any, key: Any, url: str | None) -> _Page:
     if page is None:
         raise UserError(f"{key.parent.filehandle.path} lists planes that are missing: is a file of its set absent?")
     plain = key.is_final and page.is_contiguous
-    return _Page(page.parent.filehandle.path, page.dataoffsets, page.databytecounts, page.jpegtables, plain)
+    file = page.parent.filehandle
+    return _Page(url or file.path, file.size, page.dataoffsets, page.databytecounts, page.jpegtables, plain)
 
 
 def _check_complete(page: _Page, pieces: int, kind: str) -> None:
     if not page.plain and min(len(page.offsets), len(page.counts)) < pieces:
         raise UserError(f"{page.path} is damaged: it lists {len(page.offsets):,} of its {pieces:,} {kind}s")
-    size = os.path.getsize(page.path)
+    size = page.size
     if operator.index(max(map(operator.add, page.offsets, page.counts))) > size:
         first = next(index for index, end in enumerate(map(operator.add, page.offsets, page.counts)) if end > size)
         raise UserError(f"{page.path} is cut off: {kind} {first} ends past its {size:,} bytes")

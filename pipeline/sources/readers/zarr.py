@@ -8,7 +8,10 @@ import numpy as np
 import zarr
 
 from pipeline.base.errors import UserError
-from pipeline.sources.raster import MICROMETRES, Allocator, Raster, array_raster, coarsened, guess_axes
+from pipeline.config.units import MICROMETRES, micrometres, unit_name
+from pipeline.sources.axes import axis_letter
+from pipeline.sources.raster import Allocator, Raster, array_raster, coarsened
+from pipeline.sources.readers.zarr_arrays import plain_array
 
 _KINDS = {"channel": "c", "time": "t"}
 
@@ -21,7 +24,8 @@ def open_raster(path: str, series: int, level: int) -> Raster:
     except ImportError as error:  # fsspec says which package serves the URL
         raise UserError(f"cannot read {path}: {error}") from error
     except FileNotFoundError as error:
-        raise UserError(f"there is no Zarr store at {path}; folders and URLs are read only as Zarr") from error
+        advice = "" if "://" in path else ", and no plane of a stack. If it holds a file for each band, set input.bands"
+        raise UserError(f"there is no Zarr store at {path}{advice}") from error
     except Exception as error:  # bad metadata can fail anywhere, and each remote store has errors of its own
         raise UserError(f"cannot read {path} as a Zarr image: {error!r}") from error
 
@@ -32,20 +36,20 @@ def open_raster(path: str, series: int, level: int) -> Raster:
             place = ", ".join(f"{part.start}:{part.stop}" for part in selection)
             raise UserError(f"{path}: a chunk within [{place}] cannot be read: {error}") from error
 
-    return dataclasses.replace(raster, read=read, files=(path,))
+    return dataclasses.replace(raster, read=read, files=(path, *raster.files))
 
 
 def _open(name: str, node: Any, series: int, level: int) -> Raster:
     if isinstance(node, zarr.Array):
         if series or level:
             raise UserError(f"{name} is a single array, so input.series and input.level must be 0")
-        names = getattr(node.metadata, "dimension_names", None) or node.attrs.get("_ARRAY_DIMENSIONS") or ()
-        axes = "".join(map(_letter, names))
-        return array_raster(name, node, axes if {"y", "x"} <= set(axes) else guess_axes(node.shape))
+        return plain_array(name, node)
     images = [(node, image) for image in _ome(node).get("multiscales", ())]
     if not images:  # bioformats2raw puts each series in a numbered group
         groups = itertools.takewhile(lambda group: group is not None, map(node.get, map(str, itertools.count())))
         images = [(group, image) for group in groups for image in _ome(group).get("multiscales", ())[:1]]
+    if not images and len(arrays := [key for key, array in node.arrays() if array.ndim > 1]) == 1:  # as GDAL writes
+        return _open(f"{name.rstrip('/')}/{arrays[0]}", node[arrays[0]], series, level)
     if not images:
         raise UserError(f"{name} is a Zarr group with no OME-Zarr image: name one of the arrays or images in it")
     if series >= len(images):
@@ -59,15 +63,15 @@ def _multiscale(name: str, node: Any, image: dict[str, Any], level: int) -> Rast
 
     array = node[image["datasets"][level]["path"]]
     described = [axis if isinstance(axis, dict) else {"name": axis} for axis in image.get("axes", "tczyx")]
-    axes = "".join(_KINDS.get(axis.get("type", ""), _letter(axis["name"])) for axis in described)
+    axes = "".join(_KINDS.get(axis.get("type", ""), axis_letter(axis["name"])) for axis in described)
     (base, _), (scale, translation) = (_transform(image, at, len(axes)) for at in (0, level))
     if "coordinateTransformations" not in image["datasets"][level]:  # before version 0.4
         scale = np.divide(node[image["datasets"][0]["path"]].shape, array.shape)
     spatial = {axis: a for a, axis in enumerate(axes) if axis in "zyx"}
-    unit = described[spatial["x"]].get("unit")
-    unit = unit if unit in MICROMETRES else None
+    stated = described[spatial["x"]].get("unit")
+    unit = unit_name(stated)
     ratio = {
-        axis: MICROMETRES.get(described[a].get("unit", ""), 0) / MICROMETRES[unit] if unit else 1
+        axis: (micrometres(described[a].get("unit")) or 0) / MICROMETRES[unit] if unit else 1
         for axis, a in spatial.items()
     }
     channels = _ome(node).get("omero", {}).get("channels", [])
@@ -78,11 +82,17 @@ def _multiscale(name: str, node: Any, image: dict[str, Any], level: int) -> Rast
         name,
         array,
         axes,
+        warnings=(f"{name} has the unit {stated!r}, which is not known: set input.pixel_size",)
+        if stated and not unit
+        else (),
         levels=len(image["datasets"]),
+        averaged_levels=not own,  # `convert` samples them
         rgb=own.get("rgb", colours == ["FF0000", "00FF00", "0000FF"] if colours else None),
         alpha=own.get("alpha"),
         channel_names=tuple(own.get("channel_names", (str(channel.get("label", "")) for channel in channels))),
-        nodata=own.get("nodata"),
+        nodata=tuple(nodata) if isinstance(nodata := own.get("nodata"), list) else nodata,
+        calibration=tuple(map(tuple, own.get("calibration") or ())),
+        ground=own.get("ground_size") and tuple(own["ground_size"]),
         crs=own.get("crs"),
         transform=own.get("transform") and coarsened(own["transform"], downsample),
         downsample=downsample,
@@ -94,11 +104,6 @@ def _multiscale(name: str, node: Any, image: dict[str, Any], level: int) -> Rast
 
 def _ome(group: Any) -> Any:
     return group.attrs.get("ome", group.attrs)
-
-
-def _letter(name: str | None) -> str:
-    name = str(name).lower()
-    return name if name in tuple("tzcyx") else {"band": "c", **_KINDS}.get(name, "q")
 
 
 def _transform(image: dict[str, Any], level: int, ndim: int) -> tuple[np.ndarray, np.ndarray]:

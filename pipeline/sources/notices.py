@@ -1,0 +1,83 @@
+"""What a user should know about how an input is read. A command says it once; workers say nothing."""
+
+import logging
+from functools import reduce
+
+import numpy as np
+
+from pipeline.base.geometry import Box, vec
+from pipeline.config.input import Selection
+from pipeline.sources.image import Image
+from pipeline.sources.units import describe_sides
+from pipeline.sources.windows import read_each, survey_windows
+
+log = logging.getLogger(__name__)
+
+_SURVEYED = 2**20  # pixels in which to look for nodata
+_LISTED = 6  # names of series
+
+
+def announce_file(image: Image, selection: Selection) -> None:
+    """Log the reader's warnings, and what was guessed or resampled."""
+    raster = image.raster
+    for warning in raster.warnings:
+        log.warning("%s", warning)
+    if selection.axes is None and image.stored_axes != raster.axes:
+        depth = image.lengths["z"]
+        log.info(
+            "%s does not name its axis of length %d; taking it as z (input.axes can say otherwise)", raster.name, depth
+        )
+    if image.alpha is not None and image.stored_axes.startswith("s") and not raster.transform:
+        log.warning(
+            "%s is stored as planes of colour and alpha, so its last plane is a mask. If all %d planes are channels, "
+            "set input.axes to %s",
+            raster.name, image.stored_channels, image.stored_axes.replace("s", "c"),
+        )  # fmt: skip
+    if selection.resolution is not None:
+        sides = describe_sides(image.info.pixel_size or image.info.ground_size or ())
+        log.info("reading %s at %s, from level %d", raster.name, sides, raster.level)
+        if min(image.ratios) < 0.87:
+            log.warning("%s is enlarged %.3g times, which adds no detail", raster.name, 1 / float(min(image.ratios)))
+
+
+def announce_series(image: Image, selection: Selection) -> None:
+    """Say so if the file has other series. Labels, thumbnails and masks do not count."""
+    raster = image.raster
+    if raster.series - raster.auxiliary > 1:
+        names = [f"{number} {name}" for number, name in enumerate(raster.series_names[:_LISTED]) if name]
+        listed = f" ({', '.join(names)}{', ...' if raster.series > _LISTED else ''})" if names else ""
+        log.log(
+            logging.INFO if selection.series else logging.WARNING,
+            "%s has %d series%s, and only series %d is read: input.series chooses it",
+            raster.name, raster.series, listed, selection.series,
+        )  # fmt: skip
+
+
+def announce_time(image: Image) -> None:
+    """Say so if the file has other time points."""
+    if (times := image.lengths.get("t", 1)) > 1:
+        log.log(
+            logging.INFO if image.info.time else logging.WARNING,
+            "%s has %d time points, and only time point %d is read: input.time chooses it, or takes all",
+            image.raster.name, times, image.info.time,
+        )  # fmt: skip
+
+
+def announce_partial_nodata(image: Image) -> None:
+    """Warn if a survey finds pixels that are nodata in some channels only, since those count as data."""
+    if image.nodata is None or image.masks_any_nodata or len(image.channels) == 1:
+        return
+
+    def count(box: Box) -> tuple[int, int]:
+        pixels = image.read_stored(box, image.channels)
+        partial = ~reduce(np.logical_and, image.data_in(pixels.values, image.channels))
+        return int((partial if pixels.valid is None else partial & pixels.valid).sum()), box.size
+
+    shape = vec(image.lengths.get(axis, 1) for axis in "zyx")
+    found, seen = np.sum(read_each(count, survey_windows(shape, min(_SURVEYED, 2**24 // len(image.channels)))), axis=0)
+    if found:
+        log.warning(
+            "%.3g%% of the pixels of %s are nodata (%s) in some bands only, and that value counts as data there: "
+            "set input.nodata_in to any to mask them",
+            100 * found / seen, image.raster.name, image.nodata,
+        )  # fmt: skip

@@ -1,0 +1,95 @@
+"""What can be told of an input before a reader opens it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipeline.base.extras import is_installed
+from pipeline.sources.paths import is_remote, locate, open_binary
+
+_HEAD_BYTES = 512
+# These look like a JPEG, a TIFF, a JPEG 2000 or an HDF5 file, but the reader of that format would misread them.
+_DISGUISED = (".mrxs", ".vsi", ".nd2", ".ims")
+_SLIDES = (".mrxs", ".svslide", ".vms", ".vmu")
+_PLANES = (".tif", ".tiff", ".png", ".jpg", ".jpeg", ".jp2")
+_ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup", ".zattrs")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """An input that no reader has opened yet."""
+
+    path: str  # a URL, or a local file or folder that exists
+    head: bytes | None  # a file's first bytes; None for a folder, here or at a URL
+    series: int = 0
+
+    def starts_with(self, *signatures: bytes) -> bool:
+        """Whether it is an image file that begins with one of these."""
+        return bool(self.head and self.head.startswith(signatures)) and not self.is_named(*_DISGUISED)
+
+    def is_named(self, *suffixes: str) -> bool:
+        """Whether it is a file with one of these extensions."""
+        return bool(self.head) and self.path.lower().endswith(suffixes)
+
+    def is_tiff(self) -> bool:
+        """Whether it is a TIFF or a BigTIFF."""
+        return self.starts_with(b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+
+    def is_plain_folder(self) -> bool:
+        """Whether it is a local folder that is not a Zarr store."""
+        return os.path.isdir(self.path) and not any(Path(self.path, name).exists() for name in _ZARR_METADATA)
+
+    def planes(self) -> list[Path]:
+        """The image files in a folder."""
+        return [file for file in visible_files(Path(self.path)) if file.suffix.lower() in _PLANES]
+
+    def is_slide(self) -> bool:
+        """Whether it is for OpenSlide. A vendor's TIFF is only if OpenSlide is there and opens it, and for series 0."""
+        if self.is_plain_folder():
+            return any(file.suffix.lower() == ".dcm" for file in visible_files(Path(self.path)))
+        if self.is_tiff():  # a DICOM file may be a TIFF too
+            if self.series or is_remote(self.path) or not is_installed("openslide"):
+                return False
+            from pipeline.sources.readers.openslide import takes_tiff
+
+            return takes_tiff(self.path, is_dicom(self.head))
+        return is_dicom(self.head) or self.is_named(*_SLIDES)
+
+
+def examine(path: str, series: int, read_head: bool) -> Candidate:
+    """Find an input, and read its first bytes if `read_head`."""
+    if is_remote(path):
+        return Candidate(path, _remote_head(path) if read_head else None, series)
+    file = locate(path)
+    if file.is_dir() or not read_head:
+        return Candidate(str(file), None, series)
+    with file.open("rb") as stream:
+        return Candidate(str(file), stream.read(_HEAD_BYTES), series)
+
+
+def is_dicom(head: bytes | None) -> bool:
+    """Whether a file's first bytes are those of DICOM."""
+    return head is not None and head[128:132] == b"DICM"
+
+
+def visible_files(folder: Path) -> list[Path]:
+    """The files in a folder, but for hidden ones such as the `._` files of macOS."""
+    with os.scandir(folder) as entries:
+        return sorted(Path(entry) for entry in entries if not entry.name.startswith(".") and not entry.is_dir())
+
+
+def _remote_head(url: str) -> bytes | None:
+    """None for what may be a Zarr store, whose URL gives an error or a web page."""
+    name = url.partition("?")[0].lower()
+    is_file = name.endswith((*_PLANES, ".svs", ".vrt"))
+    if ".zarr" in name and not is_file:
+        return None
+    try:
+        with open_binary(url) as stream:
+            head = stream.read(_HEAD_BYTES)
+    except Exception:
+        if is_file:
+            raise
+        return None
+    is_page = head.lstrip().startswith((b"<", b"{", b"[")) and not head.startswith(b"<VRTDataset")
+    return head if is_file or (head and not is_page) else None

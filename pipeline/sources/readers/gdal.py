@@ -1,0 +1,185 @@
+"""Open JPEG 2000, VRT and GDAL's other formats through rasterio."""
+
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from pipeline.base.errors import UserError
+from pipeline.base.extras import require
+from pipeline.sources.paths import is_remote
+from pipeline.sources.raster import Raster, check_choice, common_nodata, level_grid
+from pipeline.sources.readers.assemble import by_cells
+from pipeline.sources.readers.errors import errors_named
+from pipeline.sources.readers.gdal_files import plain_paths, vrt_sources
+from pipeline.sources.readers.handles import Handles
+from pipeline.sources.readers.maps import control_points_warning, map_grid
+
+# A variable of the environment overrides its setting here.
+_SETTINGS = {
+    "GDAL_ERROR_ON_LIBJPEG_WARNING": "TRUE",  # else a cut-off JPEG is filled with grey
+    "GDAL_HTTP_MAX_RETRY": "3",
+    "GDAL_HTTP_RETRY_DELAY": "0.5",
+    "GDAL_HTTP_CONNECTTIMEOUT": "30",
+    "GDAL_HTTP_LOW_SPEED_TIME": "60",
+    "GDAL_NUM_THREADS": "1",  # tasks are parallel already
+    "GDAL_DISABLE_READDIR_ON_OPEN": "TRUE",  # it then asks for each side file by name
+}
+# rasterio holds the GIL while it looks for side files or reads more of a header, which over a network stalls a worker.
+_URL_SETTINGS = _SETTINGS | {"GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR", "GDAL_INGESTED_BYTES_AT_OPEN": "65536"}
+_CACHE_BYTES = 2**28  # of decoded blocks in a process; GDAL's own limit is 5% of the machine's memory
+_VRT_CELL = 512
+_OPENING = threading.Lock()  # `catch_warnings` is not safe on several threads
+
+
+def open_raster(path: str, series: int, level: int) -> Raster:
+    """A file's subdatasets, if it has no bands of its own, are its series."""
+    with Dataset(path) as top, top.take() as file:
+        names = [] if file.count else file.subdatasets
+    check_choice(path, "series", series, len(names) or 1)
+    dataset = Dataset(names[series] if names else path, name=path)
+    return dataset.raster(level, series=len(names) or 1, series_names=tuple(name.split(":")[-1] for name in names))
+
+
+class Dataset:
+    """One image that GDAL reads, from any number of threads. It is opened for reading, so GDAL writes no side file."""
+
+    def __init__(self, path: str, level: int = 0, name: str | None = None) -> None:
+        self.path, self.name = path, name or path
+        self._rasterio = require("rasterio", f"reading {self.name}")
+        self._options = {"overview_level": level - 1} if level else {}
+        self._handles = Handles(self._open)
+        self.close = self._handles.close
+        _limit_cache(self._rasterio)
+
+    def __enter__(self) -> "Dataset":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open(self) -> Any:
+        ignored = self._rasterio.errors.NotGeoreferencedWarning
+        with _OPENING, warnings.catch_warnings(action="ignore", category=ignored):
+            return self._rasterio.open(self.path, **self._options)
+
+    @contextmanager
+    def take(self) -> Iterator[Any]:
+        """A rasterio dataset for the block."""
+        defaults = _URL_SETTINGS if is_remote(self.name) else _SETTINGS
+        settings = {key: value for key, value in defaults.items() if key not in os.environ}
+        with self._rasterio.Env(**settings), self._handles.take() as file:
+            yield file
+
+    def read_mask(self, rows: slice, columns: slice) -> np.ndarray:
+        """A window of the first band's mask, which is 0 where there is no data."""
+        with self.take() as file:
+            return file.read_masks(1, window=((rows.start, rows.stop), (columns.start, columns.stop)))
+
+    def raster(self, level: int = 0, **fields: Any) -> Raster:
+        """One level, with the axes cyx, or yx if there is one band."""
+        with self.take() as file:
+            if not file.count:
+                raise UserError(f"{self.name} holds no raster band")
+            levels, full, facts = len(file.overviews(1)) + 1, file.shape, _band_facts(file)
+            placed = not file.transform.is_identity
+            grid = map_grid(self.name, file.transform[:6], file.crs, full) if placed else None
+            notes = grid.warnings if grid else (control_points_warning(self.name),) if _is_warpable(file) else ()
+            colours = [colour.name for colour in file.colorinterp]
+            palette = _palette(file) if colours == ["palette"] else None
+            files = [name for listed in file.files for name in plain_paths(listed)]
+            if file.driver == "VRT" and os.path.isfile(self.path):
+                files += vrt_sources(self.path, _check_opens)
+        check_choice(self.name, "level", level, levels)
+        if level:
+            self.close()
+        pixels = Dataset(self.path, level, self.name) if level else self
+        with pixels.take() as file:
+            bands, (height, width), dtype = file.count, file.shape, np.result_type(*map(_dtype, file.dtypes))
+            masked = [band for band in file.indexes if _has_mask(file, band)]
+            # A VRT may resample or warp, with results that depend on the window, so it is read in fixed cells.
+            cell = _VRT_CELL if file.driver == "VRT" else None
+            tile = (cell, cell) if cell else file.block_shapes[0]
+        first = int(bands == 1)
+        shape = (bands, height, width)[first:]
+
+        def read(selection: tuple[slice, ...]) -> tuple[np.ndarray, np.ndarray | None]:
+            chosen, rows, columns = (slice(0, 1), *selection)[-3:]
+            indexes = list(range(chosen.start + 1, chosen.stop + 1))
+            window = (rows.start, rows.stop), (columns.start, columns.stop)
+            with pixels.take() as file:
+                groups = [indexes] if len(set(file.dtypes)) == 1 else [[band] for band in indexes]
+                values = np.concatenate([file.read(group, window=window) for group in groups])
+                present = file.read_masks(indexes, window=window) != 0 if masked else None
+            if present is not None:
+                present[[band not in masked for band in indexes]] = True
+            return values, None if present is None else present[0] if first else present
+
+        downsample = {"y": full[0] / height, "x": full[1] / width}
+        return Raster(
+            name=self.name,
+            axes="cyx"[first:],
+            shape=shape,
+            dtype=dtype,
+            tile=(bands, *tile)[first:],
+            read=by_cells(read, shape, dtype, (None, cell, cell)[first:]),
+            close=pixels.close,
+            files=tuple(dict.fromkeys((self.name, *files))),
+            reader="gdal",
+            warnings=notes,
+            levels=levels,
+            has_gaps=bool(masked),
+            palette=palette,
+            rgb=None if set(colours) == {"undefined"} else colours[:3] == ["red", "green", "blue"],
+            **facts,
+            **(grid.fields(downsample) if grid else level_grid({}, downsample) | {"averaged_levels": False}),
+            **fields,
+        )
+
+
+def _band_facts(file: Any) -> dict[str, Any]:
+    """The fields of `Raster` that describe the bands of a rasterio dataset."""
+    colours = [colour.name for colour in file.colorinterp]
+    return {
+        "alpha": colours.index("alpha") if "alpha" in colours else None,
+        "channel_names": tuple(name or "" for name in file.descriptions),
+        "nodata": common_nodata(file.nodatavals),
+        "calibration": tuple(zip(file.scales, file.offsets, strict=True)),
+    }
+
+
+def _has_mask(file: Any, band: int) -> bool:
+    """Whether a band has a mask other than its nodata or an alpha band, which `Image` applies itself."""
+    flags = {flag.name for flag in file.mask_flag_enums[band - 1]}
+    return not flags & {"all_valid", "alpha"} and flags != {"nodata"}
+
+
+def _is_warpable(file: Any) -> bool:
+    """Whether a rasterio dataset has control points or RPCs."""
+    return bool(file.gcps[0] or file.tags(ns="RPC"))
+
+
+def _dtype(name: str) -> np.dtype:
+    return np.dtype("complex64" if name.startswith("complex_int") else name)
+
+
+def _palette(file: Any) -> np.ndarray | None:
+    if file.dtypes[0] not in ("uint8", "uint16"):
+        return None
+    return np.array([colour[:3] for _, colour in sorted(file.colormap(1).items())], np.uint8)
+
+
+def _check_opens(path: str) -> None:
+    with errors_named(path), Dataset(path) as dataset, dataset.take():
+        pass
+
+
+@cache
+def _limit_cache(rasterio: Any) -> None:
+    if "GDAL_CACHEMAX" not in os.environ:
+        rasterio.env.set_gdal_config("GDAL_CACHEMAX", _CACHE_BYTES)

@@ -1,0 +1,57 @@
+"""Open Nikon ND2 through the nd2 package. A stage position is a series."""
+
+import math
+
+import numpy as np
+
+from pipeline.base.extras import require
+from pipeline.sources.paths import locate
+from pipeline.sources.raster import Raster, check_choice, level_grid
+from pipeline.sources.readers.assemble import by_cells
+from pipeline.sources.readers.handles import Handles
+
+
+def open_raster(path: str, series: int, level: int) -> Raster:
+    """The file holds a frame, with all its channels, for each step of its loops over time, position and z."""
+    file, library = locate(path), require("nd2", f"reading {path}")
+    handles = Handles(lambda: library.ND2File(file))
+    with handles.take() as nd2:
+        sizes, dtype, stored = dict(nd2.sizes), np.dtype(nd2.dtype), nd2.attributes
+        channels = [] if nd2.is_legacy else nd2.metadata.channels or []
+        voxel = nd2.voxel_size()
+        is_mapped = not nd2.is_legacy and stored.compressionType != "lossless"
+    loops = {axis: length for axis, length in sizes.items() if axis not in "CYXS"}
+    others = {axis: length for axis, length in loops.items() if axis not in "TZ"}
+    check_choice(path, "series", series, math.prod(others.values()))
+    check_choice(path, "level", level, 1)
+    fixed = dict(zip(others, np.unravel_index(series, tuple(others.values())), strict=True))
+    axes = "TZCYXS" if "S" in sizes else "TZCYX"
+    shape = tuple(sizes.get(axis, 1) for axis in axes)
+
+    def read(selection: tuple[slice, ...]) -> tuple[np.ndarray, np.ndarray]:
+        at = fixed | {"T": selection[0].start, "Z": selection[1].start}
+        number = int(np.ravel_multi_index([at[axis] for axis in loops], tuple(loops.values()))) if loops else 0
+        if number >= stored.sequenceCount:  # the acquisition was stopped
+            return np.zeros([part.stop - part.start for part in selection], dtype), np.array(False)
+        with handles.take() as nd2:  # a frame is a view of the mapped file, so it is copied here
+            return nd2.read_frame(number).reshape(shape[2:])[selection[2:]].copy(), np.array(True)
+
+    calibrated = channels[0].volume.axesCalibrated if channels else (voxel.x != 1,) * 3
+    pixel_size = {axis: size for axis, size, known in zip("xyz", voxel, calibrated, strict=True) if known and size > 0}
+    missing = max(math.prod(loops.values()) - stored.sequenceCount, 0)
+    return Raster(
+        name=path,
+        axes=axes.lower(),
+        shape=shape,
+        dtype=dtype,
+        tile=(1, 1, *((1,) * len(shape[2:]) if is_mapped else shape[2:])),
+        read=by_cells(read, shape, dtype, (1, 1, *(None,) * len(shape[2:]))),
+        close=handles.close,
+        files=(path,),
+        warnings=(f"{path} lacks its last {missing:,} frames, whose pixels are masked",) if missing else (),
+        series=math.prod(others.values()),
+        has_gaps=missing > 0,
+        rgb="S" in sizes and "C" not in sizes,
+        channel_names=tuple(each.channel.name for each in channels),
+        **level_grid(pixel_size, {}),
+    )

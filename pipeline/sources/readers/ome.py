@@ -1,0 +1,58 @@
+"""What the XML of an OME-TIFF says."""
+
+from pathlib import Path
+from xml.etree import ElementTree
+
+import tifffile
+
+from pipeline.sources.readers.tiff_metadata import in_micrometres
+
+Pixels = ElementTree.Element | None  # the element that describes a series; None if the file is not OME-TIFF
+
+
+def better_xml(path: str, tiff: tifffile.TiffFile) -> tuple[str | None, tuple[str, ...]]:
+    """XML to use in place of the file's own, if any, and the other file that it came from.
+
+    A file of a set may hold only pixels, and name a companion. A single file may have been renamed.
+    """
+    if not tiff.is_ome:
+        return None, ()
+    root = ElementTree.fromstring(tiff.ome_metadata)
+    if (pointer := root.find("{*}BinaryOnly")) is not None:
+        companion = Path(path).parent / pointer.attrib["MetadataFile"]
+        is_xml = companion.suffix in (".ome", ".xml")
+        return companion.read_text("utf-8-sig") if is_xml else tifffile.tiffcomment(companion), (str(companion),)
+    named = root.findall("{*}Image/{*}Pixels/{*}TiffData/{*}UUID")
+    if "UUID" in root.attrib or len({each.text for each in named}) != 1:
+        return None, ()
+    root.set("UUID", named[0].text or "")  # all planes are in one file, so it is this one
+    return ElementTree.tostring(root, encoding="unicode"), ()
+
+
+def pixels_element(tiff: tifffile.TiffFile, series: int) -> Pixels:
+    """The element that describes a series, if there is one."""
+    if tiff.series[series].kind != "ome":
+        return None
+    return ElementTree.fromstring(tiff.ome_metadata).findall("{*}Image/{*}Pixels")[series]
+
+
+def channel_names(pixels: Pixels) -> tuple[str, ...]:
+    """Each channel's name, which may be empty."""
+    return () if pixels is None else tuple(channel.get("Name", "") for channel in pixels.findall("{*}Channel"))
+
+
+def is_rgb(pixels: Pixels) -> bool:
+    """Whether there are three channels, coloured red, green and blue in that order; or with no colours, named so."""
+    colours = [] if pixels is None else [channel.get("Color", "-1") for channel in pixels.findall("{*}Channel")]
+    if set(colours) == {"-1"}:
+        return [name.lower() for name in channel_names(pixels)] == ["red", "green", "blue"]
+    rgb = [int(colour) >> 8 & 0xFFFFFF for colour in colours if colour.lstrip("-").isdecimal()]  # from signed RGBA
+    return len(colours) == 3 and rgb == [0xFF0000, 0x00FF00, 0x0000FF]
+
+
+def pixel_sizes(pixels: Pixels) -> dict[str, float]:
+    """Micrometres on level 0, along the axes for which the XML gives them."""
+    if pixels is None:
+        return {}
+    keys = {axis: f"PhysicalSize{axis.upper()}" for axis in "zyx"}
+    return in_micrometres({axis: (pixels.get(key, 0), pixels.get(f"{key}Unit", "µm")) for axis, key in keys.items()})

@@ -1,0 +1,117 @@
+"""Change an image's pixel size, for `input.resolution`.
+
+A new pixel is the mean of the source pixels that it covers, weighted by area. The grids start at the same corner, and
+their ratio is a fraction, so the weights are integers. Sums are in integers, or in float64 in a fixed order. A pixel
+therefore has the same value in whatever window it is read.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from pipeline.algorithms.features import Pixels
+from pipeline.base.geometry import Box, Grid, Vec, ceil_div, vec
+from pipeline.sources.raster import Allocator
+
+MOST_COARSER = 1000  # it also bounds a ratio's numerator and denominator, so that sums fit int64
+MOST_FINER = 16
+_VALUES = 2**22  # of the source that are read at once
+
+
+def as_ratio(ratio: float) -> Fraction:
+    """A ratio of pixel sizes as a fraction, to within 0.1%."""
+    return Fraction(ratio).limit_denominator(MOST_COARSER) if ratio <= 1 else 1 / as_ratio(1 / ratio)
+
+
+@dataclass(frozen=True)
+class Resampler:
+    """The grid of the resampled image, and how to compute its pixels."""
+
+    source: Vec  # the shape of the image that is read
+    ratios: tuple[Fraction, ...]  # the source pixels in one new pixel, along z, y and x
+
+    @property
+    def extent(self) -> tuple[Fraction, ...]:
+        """The size of the source in new pixels."""
+        return tuple(length / ratio for length, ratio in zip(self.source, self.ratios, strict=True))
+
+    @property
+    def shape(self) -> Vec:
+        """The extent, rounded. So the last pixel along an axis is at least half covered."""
+        return vec(max(math.floor(length + Fraction(1, 2)), 1) for length in self.extent)
+
+    def read(
+        self, box: Box, read: Callable[[Box], Pixels], channels: int, dtype: np.dtype, allocate: Allocator
+    ) -> Pixels:
+        """A box of new pixels, from a reader of the source. One is masked if over half of what it covers is."""
+        values, valid = allocate((*box.shape, channels), dtype), np.ones(box.shape, bool)
+        cell = list(box.shape)
+        while math.prod(cell) * math.prod(self.ratios) * channels > _VALUES and max(cell) > 1:
+            longest = max(range(3), key=lambda a: (cell[a] > 1) * cell[a] * self.ratios[a])
+            cell[longest] = ceil_div(cell[longest], 2)
+        windows = Grid(box.shape, vec(cell))
+        for window in map(windows.box, range(len(windows))):
+            spans = zip(window.shift(box.start).slices, self.ratios, self.source, strict=True)
+            taps = [_Taps(span, ratio, length) for span, ratio, length in spans]
+            pixels = read(Box(vec(each.start for each in taps), vec(each.stop for each in taps)))
+            values[window.slices], valid[window.slices] = _means(pixels, taps)
+        return Pixels(values, None if valid.all() else valid)
+
+
+class _Taps:
+    """Along one axis, the source pixels that each new pixel of a span covers, and their weights."""
+
+    def __init__(self, span: slice, ratio: Fraction, length: int) -> None:
+        new, old = ratio.numerator, ratio.denominator  # the lengths of the two kinds of pixel
+        low = np.arange(span.start, span.stop) * new
+        high = np.minimum(low + new, length * old)
+        self.start, self.stop = int(low[0]) // old, ceil_div(int(high[-1]), old)
+        self.totals, self.most = high - low, new
+        places = low // old + np.arange((-(-high // old) - low // old).max())[:, None]
+        self._weights = (np.minimum(high, (places + 1) * old) - np.maximum(low, places * old)).clip(0)
+        self._places = np.minimum(places, self.stop - 1) - self.start
+
+    def sums(self, values: np.ndarray, axis: int, dtype: np.dtype) -> np.ndarray:
+        """The weighted sums along `axis` of (z, y, x, channel) values."""
+        total = None
+        for places, weights in zip(self._places, self._weights, strict=True):
+            term = values.take(places, axis)
+            if (weights != 1).any():
+                term = term * weights.astype(dtype).reshape(-1, *(1,) * (3 - axis))
+            total = term.astype(dtype, copy=False) if total is None else np.add(total, term, out=total)
+        assert total is not None
+        return total
+
+
+def _means(pixels: Pixels, taps: list[_Taps]) -> tuple[np.ndarray, np.ndarray | bool]:
+    """The new pixels, and which of them are not masked. Integers are rounded half up."""
+    stored, most = pixels.values.dtype, math.prod(each.most for each in taps)
+    wide = np.dtype(np.float64)
+    if stored.kind != "f" and stored.itemsize <= 4:
+        wide = np.min_scalar_type(-(2 ** (8 * stored.itemsize)) * most - 1)
+
+    def sums(values: np.ndarray) -> np.ndarray:
+        for axis, each in enumerate(taps):
+            if axis or each.most > 1 or len(each.totals) > 1:
+                values = each.sums(values, axis, wide)
+        return values
+
+    weights: Any = most
+    valid: np.ndarray | bool = True
+    if pixels.valid is not None or any((each.totals != each.most).any() for each in taps):
+        weights = np.expand_dims(math.prod(np.ix_(*(each.totals.astype(wide) for each in taps))), -1)
+    values = pixels.values
+    if pixels.valid is not None:
+        covered, weights = weights, sums(pixels.valid[..., None])
+        valid, weights = (2 * weights >= covered)[..., 0], np.maximum(weights, 1)
+        values = np.where(pixels.valid[..., None], values, 0)
+    if wide.kind == "i":
+        return (sums(values) + weights // 2) // weights, valid
+    means = sums(values.astype(wide)) / weights + 0.0  # a zero weight may leave -0.0, depending on the window
+    if stored.kind != "f":
+        means = np.floor(means + 0.5).clip(np.iinfo(stored).min, np.nextafter(float(np.iinfo(stored).max), 0))
+    return means, valid
