@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from pipeline.base.geometry import Box, ceil_div
-from pipeline.base.jit import jit
+from pipeline.base.jit import jit, trailing_zeros
 
 WORD = 32  # pixels in a word of `starts`
 

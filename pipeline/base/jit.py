@@ -4,6 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+from numba.cpython.unsafe.numbers import trailing_zeros
+
+__all__ = ["inline", "jit", "load_numba", "trailing_zeros"]
 
 
 def jit(function: Callable[..., Any]) -> Any:

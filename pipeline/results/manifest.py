@@ -1,6 +1,5 @@
 """The files that a run wrote, with their checksums: how they are written, and how a reader checks them."""
 
-import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -10,10 +9,12 @@ from typing import Any
 
 from pipeline.base.checksums import checksum_of, checksum_of_file
 from pipeline.base.errors import DamagedError
-from pipeline.base.files import atomic_path
+from pipeline.base.files import atomic_path, flush
 
 Checksums = dict[str, str]  # by a file's path within its result, with forward slashes
 
+_LARGE = 2**18  # bytes of a file that is sent on its way to the disk at once
+_FLUSHERS = ThreadPoolExecutor(4, "flush")
 _READERS = 16  # threads; they wait for storage, not for a core
 
 
@@ -94,11 +95,12 @@ class OutputWriter:
 
     def write(self, path: Path, data: Any) -> None:
         """Write bytes as a file."""
-        with atomic_path(path, self.root) as partial, partial.open("wb") as file:
-            file.write(data)
-            file.flush()
-            if hasattr(os, "posix_fadvise"):  # starts the way to the disk now, so that the run's end waits less for it
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        with atomic_path(path, self.root) as partial:
+            partial.write_bytes(data)
+        if memoryview(data).nbytes >= _LARGE:
+            _FLUSHERS.submit(
+                flush, path
+            )  # no one waits: the stage `check` flushes it again, and then finds little to do
         self.written[path.relative_to(self.root).as_posix()] = checksum_of(data)
 
     def adopt(self, path: Path) -> None:

@@ -16,7 +16,8 @@ from pipeline.base import machine
 from pipeline.base.device import OPENCL_DEVICE, Device
 from pipeline.cluster import gpus
 from pipeline.cluster.launch import choose_launcher
-from pipeline.cluster.resources import JobRequest, cuda_gpus, plan_workers
+from pipeline.cluster.gpus import cuda_gpus
+from pipeline.cluster.resources import JobRequest, plan_workers
 from pipeline.config import load_config
 from pipeline.config.compute import ClusterConfig, ComputeConfig
 from tests.support.runs import ROOT, environment

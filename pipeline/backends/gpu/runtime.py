@@ -2,6 +2,7 @@
 
 import math
 import threading
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -85,6 +86,7 @@ class Runtime(ABC):
             if not self._is_out_of_memory(error):
                 raise
             self._thread.ran_out = True
+            traceback.clear_frames(error.__traceback__)  # they hold the attempt's arrays, and may be in a cycle
             raise DeviceMemoryError(
                 f"{self.device.name} has too little free memory ({error}): "
                 "stop other programs that use it, or choose the device cpu"
