@@ -5,6 +5,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from pathlib import Path
 
@@ -82,10 +83,16 @@ def run_image(config: Config, source: FileSource, folder: ResultFolder, executor
         runner.begin_pass()
         found = run_stages(runner, config)
         files = {name: runner.files[name] for name in sorted(runner.files) if not name.startswith(f"{INTERIM}/")}
-        check_outputs(runner, files)
         preloading.join()
-        with runner.timed("report"):
-            files |= _write_report(runner, record(found, files))
+        with ThreadPoolExecutor(1) as beside:  # this process draws the report while the workers check
+            report = beside.submit(_write_report, runner, record(found, files))
+            check_outputs(runner, files)
+            with runner.timed("report"):
+                try:
+                    files |= report.result()
+                except UserError:
+                    check_outputs(runner, files)  # if a file was damaged just now, this names it
+                    raise
         folder.check_inputs()
         folder.finish(record(found, files))
 
@@ -116,11 +123,7 @@ def _write_report(runner: StageRunner, record: RunRecord) -> dict[str, str]:
     from pipeline.report import write_report  # `run_image` has loaded it in the background
 
     outputs = OutputWriter(runner.context.folder)
-    try:
-        write_report(Result.pending(outputs.root, record), runner.context.source.open())
-    except UserError:
-        check_outputs(runner, record.files or {})  # if a file was damaged just now, this names it
-        raise
+    write_report(Result.pending(outputs.root, record), runner.context.source.open())
     outputs.adopt(outputs.root / REPORT)
     flush(outputs.root / REPORT)
     return outputs.written

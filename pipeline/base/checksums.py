@@ -1,10 +1,10 @@
-"""Checksums of bytes, files and JSON documents. All are CRC-32C, which a CPU computes faster than it reads."""
+"""Checksums of bytes, files and JSON documents. All are CRC-32, as in zlib."""
 
 import json
 from pathlib import Path
 from typing import Any
 
-import google_crc32c
+import imagecodecs
 import numpy as np
 
 _KEY = "checksum"
@@ -12,13 +12,13 @@ _READ_BYTES = 2**22
 
 
 def crc(data: Any, before: int = 0) -> int:
-    """The CRC-32C of bytes or of a contiguous array. `before` is that of the bytes that come before them."""
+    """The CRC-32 of bytes or of a contiguous array. `before` is that of the bytes that come before them."""
     octets = data.reshape(-1).view(np.uint8) if isinstance(data, np.ndarray) else np.frombuffer(data, np.uint8)
-    return google_crc32c.extend(before, octets)
+    return imagecodecs.deflate_crc32(octets, before)  # faster than zlib's, and it releases the GIL
 
 
 def checksum_of(data: Any) -> str:
-    """A file's checksum from its content: its length in bytes, a colon, and its CRC-32C in hexadecimal."""
+    """A file's checksum from its content: its length in bytes, a colon, and its CRC-32 in hexadecimal."""
     return f"{memoryview(data).nbytes}:{crc(data):08x}"
 
 

@@ -33,7 +33,7 @@ class Stripes:
     @classmethod
     def of(cls, width: int, min_size: int) -> "Stripes":
         """For sums of this width. Islands in a mask can be under `min_size`, so no more than 8 of it are counted on."""
-        return cls(most_rows(width) * min(max(min_size, 1), 8), most_rows(width) // 2)
+        return cls(most_rows(width) * min(max(min_size, 1), 8), max(most_rows(width) // 3, 1))
 
     def slabs(self, stripes: np.ndarray, regions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The stripes at the edges of the slabs, and the count of regions before each edge.

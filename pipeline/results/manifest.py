@@ -98,9 +98,7 @@ class OutputWriter:
         with atomic_path(path, self.root) as partial:
             partial.write_bytes(data)
         if memoryview(data).nbytes >= _LARGE:
-            _FLUSHERS.submit(
-                flush, path
-            )  # no one waits: the stage `check` flushes it again, and then finds little to do
+            _FLUSHERS.submit(flush, path)  # no one waits: the stage `check` flushes it again, and finds little to do
         self.written[path.relative_to(self.root).as_posix()] = checksum_of(data)
 
     def adopt(self, path: Path) -> None:

@@ -10,10 +10,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import google_crc32c
 import imagecodecs
 import numpy as np
 
-from pipeline.base.checksums import crc
 from pipeline.base.geometry import Box, Grid, Vec, ceil_div, vec
 from pipeline.results.manifest import OutputWriter
 from pipeline.results.omezarr_metadata import write_metadata
@@ -145,7 +145,7 @@ class LayerWriter:
             sizes = np.array([len(blob) for blob in blobs.values()], np.uint64)
             table = np.full((len(tiles), 2), ABSENT, "<u8")
             table[list(blobs)] = np.column_stack([np.cumsum(sizes) - sizes, sizes])
-            checksum = crc(table).to_bytes(4, "little")
+            checksum = google_crc32c.value(table.tobytes()).to_bytes(4, "little")
             path = folder.joinpath("c", *map(str, self.per_axis(position, channel)))
             outputs.write(path, b"".join([*blobs.values(), table.tobytes(), checksum]))
 

@@ -1,6 +1,5 @@
 """The region table: a folder of Parquet parts, which pyarrow reads as one table in label order."""
 
-import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -23,7 +22,8 @@ def write_part(outputs: OutputWriter, path: Path, columns: Mapping[str, np.ndarr
     """Write one part. Integers are stored as differences and floats as they are: compressing them gains little."""
     table = pa.Table.from_arrays(list(map(_as_arrow, columns.values())), list(columns))
     integers = [field.name for field in table.schema if pa.types.is_integer(field.type)]
-    encoded = io.BytesIO()
+    room = np.empty(table.nbytes * 9 // 8 + 4096 * (table.num_columns + 16), np.uint8)  # more than any encoding takes
+    encoded = pa.FixedSizeBufferWriter(pa.py_buffer(room))  # BytesIO would copy while it holds the GIL
     pq.write_table(
         table,
         encoded,
@@ -32,7 +32,7 @@ def write_part(outputs: OutputWriter, path: Path, columns: Mapping[str, np.ndarr
         column_encoding=dict.fromkeys(integers, "DELTA_BINARY_PACKED"),
         write_statistics=[name for name in integers if name.startswith(("label", "min_", "max_"))],
     )
-    outputs.write(path, encoded.getbuffer())
+    outputs.write(path, room[: encoded.tell()])
 
 
 def names_column(names: Sequence[str], places: np.ndarray) -> pa.Array:

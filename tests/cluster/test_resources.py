@@ -15,8 +15,8 @@ from pipeline.api.dry_run import describe_run
 from pipeline.base import machine
 from pipeline.base.device import OPENCL_DEVICE, Device
 from pipeline.cluster import gpus
-from pipeline.cluster.launch import choose_launcher
 from pipeline.cluster.gpus import cuda_gpus
+from pipeline.cluster.launch import choose_launcher
 from pipeline.cluster.resources import JobRequest, plan_workers
 from pipeline.config import load_config
 from pipeline.config.compute import ClusterConfig, ComputeConfig
