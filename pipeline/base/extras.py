@@ -33,6 +33,12 @@ def is_installed(module: str) -> bool:
     return sys.modules[module] is not None if module in sys.modules else find_spec(module) is not None
 
 
+def missing_modules(extra: str) -> list[str]:
+    """The modules that an extra would bring on this Python, and that are not installed."""
+    brought = (name for name in EXTRAS[extra].modules if sys.version_info < _NO_WHEEL.get(name, (4,)))
+    return [name for name in brought if not is_installed(name)]
+
+
 def install_line(extra: str) -> str:
     """The command that installs an extra."""
     return f'pip install ".[{extra}]" in a clone of seamfree'

@@ -49,6 +49,8 @@ def parse_yaml(text: bytes | str, name: str) -> Any:
     except YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         problem = " ".join(str(getattr(error, "problem", None) or error).split())
+        if "\u00a0".encode() in (text.encode(errors="replace") if isinstance(text, str) else text):
+            problem += "; it holds a no-break space, which YAML does not take for a space"
         raise UserError(f"{name}{f', line {mark.line + 1}' if mark else ''}: {problem}") from error
 
 

@@ -48,9 +48,9 @@ def micrometres(spelling: str | None) -> float | None:
 
 
 def quantity(text: str) -> Quantity:
-    """The value of a `Length` or a `Size`."""
+    """The value of a text such as `12um2`. Its `dimensions` are 0 if the text is not a length, area or volume."""
     number, unit, dimensions = _split(text)
-    return Quantity(number * MICROMETRES[unit] ** dimensions, dimensions)
+    return Quantity(number * MICROMETRES.get(unit, 1) ** dimensions, dimensions)
 
 
 def _split(text: str) -> tuple[float, str, int]:

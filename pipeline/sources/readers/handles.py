@@ -18,7 +18,8 @@ class Handles:
         self._open, self._shared = open_handle, shared
         self._idle: list[Any] = []
         self._lock = threading.Lock()
-        weakref.finalize(self, _close_all, self._idle).atexit = False  # some libraries warn of a file left open
+        # Some libraries warn of a file that is left open. At exit, a thread may still be using a shared one.
+        weakref.finalize(self, _close_all, self._idle).atexit = not shared
 
     @contextmanager
     def take(self) -> Iterator[Any]:
