@@ -124,10 +124,12 @@ def overlaps(start: int, stop: int, length: int) -> list[tuple[int, slice, slice
 
 
 def array_raster(name: str, array: Any, axes: str, fetch: Callable[[Any], Any] = np.asarray, **facts: Any) -> Raster:
-    """A raster over any array that can be sliced. `fetch` turns a slice of it into a NumPy array, masked or not."""
+    """A raster over any array that can be sliced. `fetch` turns a slice into a NumPy array. A mask is kept."""
 
     def read(selection: tuple[slice, ...], allocate: Allocator) -> tuple[np.ndarray, np.ndarray | None]:
         window = array[selection]
+        if hasattr(getattr(window, "_meta", None), "mask"):  # a Dask array of masked arrays
+            window = window.compute(scheduler="synchronous")
         if not isinstance(window, np.ndarray):
             window = fetch(window)
         mask = getattr(window, "mask", None)

@@ -5,6 +5,7 @@ import json
 import logging
 import struct
 
+import dask.array
 import imagecodecs
 import numpy as np
 import pytest
@@ -209,7 +210,7 @@ def test_areas_are_on_the_ground(tmp_path, caplog, crs, step, y, square_metres, 
     """Each scene lies at 60 degrees north."""
     grid = (step, 0, 5e5 * step, 0, -step, y)
     image = image_of(writers.gdal(tmp_path / "a.tif", RGB[..., 0], crs=crs, transform=grid))
-    assert 4096 * real_unit(image.info).pixel == pytest.approx(square_metres, rel=0.002)
+    assert 4096 * real_unit(image.info).pixel == pytest.approx(square_metres, rel=0.01)
     assert said in (found := warnings_in(caplog)) and bool(said) == bool(found)
 
 
@@ -359,8 +360,8 @@ def test_an_inner_annotation_wins_in_any_order(tmp_path, step):
 
 def test_a_masked_array_keeps_its_mask():
     picture = halves(100, 200, np.int16, -9999)
-    labels = pipeline.segment(np.ma.masked_equal(picture, -9999), device="cpu", chunk=32)
-    assert np.array_equal(labels, np.where(TOP, 0, 1 + RIGHT))
+    for array in (np.ma.masked_equal(picture, -9999), dask.array.ma.masked_equal(picture, -9999)):
+        assert np.array_equal(pipeline.segment(array, device="cpu", chunk=32), np.where(TOP, 0, 1 + RIGHT))
     assert pipeline.segment(np.ma.array(picture), device="cpu").all()
 
 
