@@ -21,11 +21,9 @@ from skimage.segmentation import watershed
 
 import pipeline
 from benchmarks.common import Row, cpu_seconds, mosaic
-from pipeline.algorithms.features import MASKED
 from pipeline.algorithms.splitting import SplitRule, instance_links
 from pipeline.api.train import train
-from pipeline.backends.cpu.links import components
-from pipeline.base.geometry import Box, vec
+from pipeline.base.geometry import Box
 from pipeline.config import load_config
 
 DIAMETER = 18  # the median equivalent diameter of the histology images' nuclei, in pixels
@@ -126,19 +124,9 @@ def _speed_row(nuclei: np.ndarray, side: int = 2048) -> Row:
 
 def _instances(config: dict[str, Any]) -> np.ndarray:
     """The instance labels that a config gives."""
-    config = dict(config)
-    instances = config.pop("instances")
-    if "svm" in config:
-        with tempfile.TemporaryDirectory() as name:
-            classes = pipeline.Result(pipeline.run(config | {"output": {"path": Path(name, "out")}, **_QUIET}).path)
-            mask = classes.classes[:] == instances["of"]
-    else:
-        mask = tifffile.imread(config["input"]["path"]) > instances["of"]["above"]
-    foreground, box = mask.reshape(vec(mask.shape)), Box.of(mask.shape)
-    spacing = (1, 1) if mask.ndim == 2 else (0.58 / 0.52, 1, 1)  # the stack's voxels
-    links = instance_links(SplitRule.of(instances["diameter"], spacing), foreground, box)
-    labels = components(np.where(foreground, 0, MASKED).astype(np.int32), links, box)[0].reshape(mask.shape)
-    return np.where(np.bincount(labels.ravel())[labels] >= instances.get("min_size", 1), labels, 0)
+    with tempfile.TemporaryDirectory() as name:
+        result = pipeline.run(config | {"output": {"path": Path(name, "out")}, **_QUIET})
+        return np.asarray(pipeline.Result(result.path).instances[:])
 
 
 def _watersheds(masks: list[np.ndarray]) -> Iterator[list[np.ndarray]]:

@@ -75,7 +75,7 @@ def _write_faces(context: TaskContext, index: int, case: Case) -> None:
     sums = np.ones((len(firsts), reduction.layout.width), np.int64)
     fragments = Sections.grouped(firsts // reduction.stripes.pixels, firsts, sums)
     arrays: Arrays = {"fragments": fragments, "face_firsts": firsts, "face_sums": sums, **faces}
-    context.scratch.write("segment", index, arrays, {*faces, "face_sums"}, fragments=len(firsts))
+    context.scratch.write("segment", index, arrays, {*faces, "face_sums"}, fragments=len(firsts), runs=0)
 
 
 def _segment(runner: StageRunner, case: Case) -> int:
@@ -87,10 +87,10 @@ def _segment(runner: StageRunner, case: Case) -> int:
 def _reduce(folder: Path, case: Case) -> tuple[int, dict[str, float], float, int]:
     runner = _runner(folder, case)
     fragments, reduction = _segment(runner, case), reduction_of(runner.context.plan)
-    table = Table(REGIONS.table_path(folder), partial(reduction.layout.columns, steps_per_unit=1))
+    table = Table(REGIONS.table_path(folder), lambda _, sums: reduction.layout.columns(sums, 1))
     runner.seconds, started = {}, time.perf_counter()
-    regions, tally = reduce(runner, reduction, table)
-    if (regions, tally.pixels) != (fragments - case.pairs, fragments):
+    numbered = reduce(runner, reduction, partial(_write_faces, case=case), [table])
+    if (numbered.count, numbered.tally.pixels) != (fragments - case.pairs, fragments):
         raise AssertionError("the reduction lost or invented fragments")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return fragments, runner.seconds, time.perf_counter() - started, peak

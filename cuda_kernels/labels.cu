@@ -93,11 +93,12 @@ FUNCTION void add_value(PIXEL pixel, Scale per_grid, i64* limbs) {
 }
 
 // Add each run's pixels to its fragment's sums, with a thread for each run.
-// `in_extended` and `in_window` are where the core starts in `filtered` and in `pixels`.
+// `in_extended` is where the core starts in `filtered`, and `in_window` where it starts in `pixels` and `unfiltered`.
 KERNEL add_runs(GLOBAL const u32* RESTRICT values, GLOBAL const u32* RESTRICT places, int runs,
                 GLOBAL const u32* RESTRICT starts, GLOBAL const int* RESTRICT parent, Vec core, Vec origin,
                 GLOBAL const int* RESTRICT filtered, Vec extended, Vec in_extended, GLOBAL const PIXEL* RESTRICT pixels,
-                Vec window, Vec in_window, GLOBAL const Scale* RESTRICT per_grid, GLOBAL i64* sums) {
+                GLOBAL const int* RESTRICT unfiltered, Vec window, Vec in_window, GLOBAL const Scale* RESTRICT per_grid,
+                GLOBAL i64* sums) {
     if (ITEM >= runs || values[ITEM] == 0) return;
     const int word = places[ITEM] / WORD, bit = places[ITEM] % WORD, pixel = first_pixel(word, core) + bit;
     const int row_words = words_of(core).x;
@@ -125,14 +126,17 @@ KERNEL add_runs(GLOBAL const u32* RESTRICT values, GLOBAL const u32* RESTRICT pl
     for (int c = 0; c < CHANNELS; c++) {
         GLOBAL const int* features = filtered + (i64)c * volume(extended) + ravel(plus(at, in_extended), extended);
         GLOBAL const PIXEL* samples = pixels + (i64)ravel(plus(at, in_window), window) * CHANNELS + c;
-        i64 feature = 0, limbs[VALUE_LIMBS + SQUARE_LIMBS] = {0};
+        GLOBAL const int* plain = unfiltered + (i64)c * volume(window) + ravel(plus(at, in_window), window);
+        i64 feature = 0, plain_feature = 0, limbs[VALUE_LIMBS + SQUARE_LIMBS] = {0};
         for (int y = 0; y < height; y++) {
             for (int x = 0; x < width; x++) {
                 feature += features[y * extended.x + x];
+                if (MOMENTS_AT > UNFILTERED_AT) plain_feature += plain[y * window.x + x];
                 add_value(samples[(i64)(y * window.x + x) * CHANNELS], per_grid[c], limbs);
             }
         }
         ATOMIC_ADD64(&row[FEATURES_AT + c], feature);
+        if (MOMENTS_AT > UNFILTERED_AT) ATOMIC_ADD64(&row[UNFILTERED_AT + c], plain_feature);
 #pragma unroll
         for (int l = 0; l < VALUE_LIMBS; l++) ATOMIC_ADD64(&row[VALUES_AT + c * VALUE_LIMBS + l], limbs[l]);
 #pragma unroll

@@ -55,8 +55,10 @@ FUNCTION bool any_lane(bool condition) {
 #define ATOMIC_MAX(address, value) atomic_max(address, value)
 #define ATOMIC_OR(address, value) atomic_or(address, value)
 #define ATOMIC_CAS(address, expected, value) atomic_cmpxchg(address, expected, value)
+#define ATOMIC_CAS64(address, expected, value) atom_cmpxchg((GLOBAL u64*)(address), (u64)(expected), (u64)(value))
 #define ATOMIC_ADD64(address, value) atom_add((GLOBAL u64*)(address), (u64)(value))
 #define ATOMIC_MIN64(address, value) atom_min((GLOBAL u64*)(address), (u64)(value))
 #define ATOMIC_MAX64(address, value) atom_max((GLOBAL u64*)(address), (u64)(value))
 
 #define MULTIPLY64(a, b) ((a) * (b))
+#define BITS64(number) as_long(number)

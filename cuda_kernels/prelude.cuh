@@ -37,12 +37,14 @@ typedef long long i64;
 #define ATOMIC_MAX(address, value) atomicMax(address, value)
 #define ATOMIC_OR(address, value) atomicOr(address, value)
 #define ATOMIC_CAS(address, expected, value) atomicCAS(address, expected, value)
+#define ATOMIC_CAS64(address, expected, value) atomicCAS((u64*)(address), (u64)(expected), (u64)(value))
 #define ATOMIC_ADD64(address, value) atomicAdd((u64*)(address), (u64)(value))
 #define ATOMIC_MIN64(address, value) atomicMin((u64*)(address), (u64)(value))
 #define ATOMIC_MAX64(address, value) atomicMax((u64*)(address), (u64)(value))
 
 // A product that is rounded on its own, never fused with a sum.
 #define MULTIPLY64(a, b) __dmul_rn(a, b)
+#define BITS64(number) __double_as_longlong(number)
 
 #if __CUDA_ARCH__ >= 610
 #define HAS_PTX

@@ -1,4 +1,5 @@
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -6,12 +7,19 @@ import pytest
 from pipeline.backends import get_backend
 from pipeline.base import retry
 from pipeline.base.errors import UserError
+from pipeline.cluster.executor import ThreadExecutor
 
 
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
     """Errors that may pass are tried again at once."""
     monkeypatch.setattr(retry, "WAITS", (0,) * len(retry.WAITS))
+
+
+@pytest.fixture
+def on_threads(monkeypatch):
+    """Runs use two plain threads in place of Dask, which is quicker for many tiny tasks, and copies no task."""
+    monkeypatch.setattr("pipeline.api.run.start_cluster", lambda *_: nullcontext(ThreadExecutor(2)))
 
 
 def open_backend(kind):

@@ -11,7 +11,7 @@ import pytest
 import tifffile
 
 import pipeline
-from pipeline.base.extras import EXTRAS
+from pipeline.base.extras import EXTRAS, missing_modules
 
 
 def seamfree(folder, *arguments):
@@ -43,9 +43,9 @@ def test_a_job_on_two_workers_gives_the_kept_labels_and_exports(tmp_path):
     assert len(json.loads((tmp_path / "regions.geojson").read_bytes())["features"]) == result.summary["regions"]
 
 
-@pytest.mark.parametrize("extra", ["opencl", "geo"])
+@pytest.mark.parametrize("extra", ["opencl", "geo", "slides", "microscopy"])
 def test_the_modules_of_an_installed_extra_import(extra):
-    for module in EXTRAS[extra].modules:
-        if importlib.util.find_spec(module) is None:
-            pytest.skip(f"the {extra} extra is not installed")
+    if missing_modules(extra):
+        pytest.skip(f"the {extra} extra is not installed")
+    for module in filter(importlib.util.find_spec, EXTRAS[extra].modules):
         assert importlib.import_module(module).__name__ == module

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -97,6 +97,27 @@ class Packer(Protocol):
 
         Returns each level's frames and, if `next_step` is given, every `next_step`th label uncompressed.
         """
+
+
+class GraphPart(NamedTuple):
+    """Some consecutive regions, and the edges from them to regions with lower labels."""
+
+    first: int  # label
+    sums: np.ndarray  # (1 + channel, region) of int64: sizes, then the sums of the unfiltered features
+    lows: np.ndarray  # each edge's lower label, or 0 for the outside; these three are int64
+    highs: np.ndarray
+    areas: np.ndarray
+
+
+@runtime_checkable
+class Merger(Protocol):
+    """A back end that merges a graph of regions faster than the host does."""
+
+    def can_merge(self, regions: int, edges: int, channels: int) -> bool:
+        """Whether it has the arithmetic and the memory for such a graph."""
+
+    def merge(self, parts: Iterable[GraphPart], regions: int, edges: int, unit: float) -> tuple[np.ndarray, np.ndarray]:
+        """The parent and the rung of each region, by the rule in `algorithms.hierarchy`."""
 
 
 class Backend(Protocol):

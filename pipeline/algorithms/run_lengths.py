@@ -60,10 +60,10 @@ class LabelledChunk:
 
     @classmethod
     def encode(cls, labels: np.ndarray, box: Box) -> "LabelledChunk":
-        """The labels of a box, with each run as a fragment of its own."""
+        """The labels of a box. A label may get more than one fragment number."""
         runs = RunLengths.encode(labels)
-        numbers = np.arange(1, len(runs.values) + 1, dtype=np.uint32)
-        return cls(box, RunLengths(runs.starts, numbers), np.pad(runs.values, (1, 0)))
+        numbers = np.empty(len(runs.values), np.uint32)
+        return cls(box, RunLengths(runs.starts, numbers), _number(runs.values, numbers))
 
 
 @jit
@@ -80,6 +80,19 @@ def _encode(labels: np.ndarray, starts: np.ndarray) -> np.ndarray:
                 values[count] = previous = label
                 count += new
     return values[:count].copy()
+
+
+@jit
+def _number(values: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """Number the values, through a small cache of those met lately. Returns the value of each number."""
+    labels, recent, count = np.zeros(len(values) + 1, values.dtype), np.zeros(2**16, np.uint32), 0
+    for run, value in enumerate(values):
+        slot = np.uint16(value)
+        if labels[recent[slot]] != value:
+            count += 1
+            recent[slot], labels[count] = count, value
+        numbers[run] = recent[slot]
+    return labels[: count + 1].copy()
 
 
 @jit

@@ -3,10 +3,15 @@
 A region is a row of int64: size; coordinate sums; feature sums; value sums; sums of squared values; lowest
 coordinates; highest coordinates. Each pixel's value and square are cut into limbs (groups of 23 bits) that are summed
 separately, so 2**40 pixels overflow none, and rows merge exactly in any order.
+
+For objects and instances two more groups come before the lowest coordinates: sums of the unfiltered features, and the
+*moments*, which are the sums of the products of two coordinates, in two limbs.
 """
 
+import itertools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,16 +28,17 @@ class SumLayout:
     value_limbs: int
     square_limbs: int
     grids: tuple[float, ...]  # for each channel, the power of two that its values are rounded to
+    extended: bool = False  # whether it has the groups for objects and instances
 
     @classmethod
-    def choose(cls, ndim: int, dtype: np.dtype, features: FeatureMap) -> "SumLayout":
+    def choose(cls, ndim: int, dtype: np.dtype, features: FeatureMap, extended: bool = False) -> "SumLayout":
         """The layout with enough limbs for a pixel type."""
         if dtype.itemsize <= 2:
-            return cls(ndim, 1, dtype.itemsize, (1.0,) * features.channels)
+            return cls(ndim, 1, dtype.itemsize, (1.0,) * features.channels, extended)
         # The finest grid on which every value with a legal feature fits two limbs.
         bounds = np.abs(features.offsets) + (features.limit + 1) / features.gains
         grids = [math.ldexp(1.0, math.frexp(bound)[1] - (2 * LIMB_BITS - 1)) for bound in bounds]
-        return cls(ndim, 2, 4, tuple(grid if dtype.kind == "f" else max(grid, 1.0) for grid in grids))
+        return cls(ndim, 2, 4, tuple(grid if dtype.kind == "f" else max(grid, 1.0) for grid in grids), extended)
 
     @property
     def channels(self) -> int:
@@ -51,9 +57,17 @@ class SumLayout:
         return self.values_at + self.channels * self.value_limbs
 
     @property
+    def unfiltered_at(self) -> int:
+        return self.squares_at + self.channels * self.square_limbs
+
+    @property
+    def moments_at(self) -> int:
+        return self.unfiltered_at + self.extended * self.channels
+
+    @property
     def lowest_at(self) -> int:
         """The columns before this one merge by addition."""
-        return self.squares_at + self.channels * self.square_limbs
+        return self.moments_at + self.extended * 2 * len(self.axis_pairs)
 
     @property
     def highest_at(self) -> int:
@@ -62,6 +76,37 @@ class SumLayout:
     @property
     def width(self) -> int:
         return self.highest_at + self.ndim
+
+    @property
+    def axis_pairs(self) -> list[tuple[int, int]]:
+        """The two axes of each moment."""
+        return list(itertools.combinations_with_replacement(range(self.ndim), 2))
+
+    @property
+    def names(self) -> list[str]:
+        """The names of the columns, under which a result stores them."""
+        axes, channels = "zyx"[-self.ndim :], range(self.channels)
+        names = ["size", *(f"sum_{axis}" for axis in axes), *(f"mode_{c}" for c in channels)]
+        names += [f"value_{c}_{limb}" for c in channels for limb in range(self.value_limbs)]
+        names += [f"square_{c}_{limb}" for c in channels for limb in range(self.square_limbs)]
+        if self.extended:
+            names += [f"feature_{c}" for c in channels]
+            names += [f"moment_{axes[a]}{axes[b]}_{limb}" for a, b in self.axis_pairs for limb in range(2)]
+        return [*names, *(f"{end}_{axis}" for end in ("min", "max") for axis in axes)]
+
+    def carry(self, sums: np.ndarray) -> None:
+        """Carry between the limbs of the moments in (column, region). Until then they depend on where runs were cut."""
+        low, high = (sums[self.moments_at + limb : self.lowest_at : 2] for limb in range(2))
+        high += low >> LIMB_BITS
+        low &= 2**LIMB_BITS - 1
+
+    def covariance(self, sums: np.ndarray) -> dict[tuple[int, int], np.ndarray]:
+        """The covariance of the coordinates, by pair of axes, from sums of (column, region) that have been carried."""
+        limbs = sums[self.moments_at : self.lowest_at].reshape(len(self.axis_pairs), 2, -1)
+        return {
+            (a, b): _scatter(sums[0], _join(sums[1 + a][None]), _join(sums[1 + b][None]), _join(products)) / sums[0]
+            for (a, b), products in zip(self.axis_pairs, limbs, strict=True)
+        }
 
     def columns(self, sums: np.ndarray, steps_per_unit: float) -> dict[str, np.ndarray]:
         """The region table's columns, except `label`. `sums` is (width, regions)."""
@@ -76,27 +121,34 @@ class SumLayout:
         for c, grid in enumerate(self.grids):
             values = sums[self.values_at + c * self.value_limbs :][: self.value_limbs]
             squares = sums[self.squares_at + c * self.square_limbs :][: self.square_limbs]
-            mean, std = _moments(size, values, squares)
-            table[f"mean_{c}"], stds[f"std_{c}"] = mean * grid, std * grid
+            total = _join(values)
+            table[f"mean_{c}"] = total.rounded / size * grid
+            stds[f"std_{c}"] = np.sqrt(np.maximum(_scatter(size, total, total, _join(squares)), 0) / size) * grid
         return table | stds
 
 
-def _join(limbs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The number that the limbs make: rounded to float64, and exact modulo 2**64."""
+class _Total(NamedTuple):
+    """A sum that may be too large for int64."""
+
+    rounded: np.ndarray  # to float64
+    wrapped: np.ndarray  # exact modulo 2**64
+
+
+def _join(limbs: np.ndarray) -> _Total:
     rounded, wrapped = limbs[-1].astype(np.float64), limbs[-1]
     for limb in limbs[-2::-1]:
         rounded, wrapped = rounded * 2.0**LIMB_BITS + limb, (wrapped << LIMB_BITS) + limb
-    return rounded, wrapped
+    return _Total(rounded, wrapped)
 
 
-def _moments(size: np.ndarray, values: np.ndarray, squares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Mean and population standard deviation, without the cancellation of E[v²] - E[v]²."""
-    total, total_wrapped = _join(values)
-    square, square_wrapped = _join(squares)
-    mean = total / size
-    # Around an integer near the mean the squares are small, so arithmetic modulo 2**64 gives them exactly.
-    pivot = np.rint(mean).astype(np.int64)
-    rest = total_wrapped - size * pivot
-    scatter = square_wrapped - pivot * (total_wrapped + rest) - rest * (rest / size)
-    rough = square - total * mean
-    return mean, np.sqrt(np.maximum(np.where(rough < 2.0**62, scatter, rough), 0) / size)
+def _scatter(size: np.ndarray, a: _Total, b: _Total, products: _Total) -> np.ndarray:
+    """The sum of (a - mean a) * (b - mean b), without the cancellation of the textbook formula."""
+    # Around integers near the means the products are small, so arithmetic modulo 2**64 gives them exactly.
+    mean_b = b.rounded / size
+    pivot_b = np.rint(mean_b).astype(np.int64)
+    rest_b = b.wrapped - size * pivot_b
+    pivot_a = pivot_b if a is b else np.rint(a.rounded / size).astype(np.int64)
+    rest_a = rest_b if a is b else a.wrapped - size * pivot_a
+    exact = products.wrapped - pivot_a * b.wrapped - pivot_b * rest_a - rest_a * (rest_b / size)
+    rough = products.rounded - a.rounded * mean_b
+    return np.where(np.abs(rough) < 2.0**62, exact, rough)

@@ -31,13 +31,13 @@ def configs_of(config: Config, shard: tuple[int, int] | None) -> list[Config]:
 
 
 def for_one_image(config: Config) -> Config:
-    """The config of one image as it runs: with `{stem}` in its mask filled in, and at its model's resolution."""
+    """The config of one image as it runs: with `{stem}` in its mask filled in, and its model's resolution and scale."""
     config = _with_own_mask(config)
     if not (config.svm and config.svm.model):
         return config
-    from pipeline.plan.inherit import at_model_resolution  # only a run that learns loads it
+    from pipeline.plan.inherit import at_model_resolution, with_model_scale  # only a run that learns loads it
 
-    return retry(at_model_resolution, config)
+    return retry(at_model_resolution, retry(with_model_scale, config))
 
 
 def _time_points(config: InputConfig, path: str, alone: bool) -> Sequence[int]:

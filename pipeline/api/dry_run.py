@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from dask.utils import parse_bytes
 
-from pipeline.api.batch import configs_of, is_batch
+from pipeline.api.batch import configs_of, for_one_image, is_batch
 from pipeline.backends import get_backend
 from pipeline.base.device import Device, Hardware
 from pipeline.cluster import LARGE
@@ -19,7 +19,7 @@ from pipeline.sources import FileSource
 def describe_run(config: Config, shard: tuple[int, int] | None = None) -> Iterator[str]:
     """Lines that give each input's plan and costs, and the job script if the run would submit jobs."""
     configs = configs_of(config, shard) if is_batch(config, shard) else [config]
-    for member in configs:
+    for member in map(for_one_image, configs):
         image = FileSource.of(member).open()
         hardware = _hardware(config, math.prod(image.info.shape) * len(configs))
         plan = make_plan(member, image, hardware)

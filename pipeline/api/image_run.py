@@ -136,7 +136,7 @@ def _with_repairs(one_pass: Callable[[], None], runner: StageRunner) -> None:
         try:
             return retry(one_pass)
         except (DamagedError, FileNotFoundError) as error:
-            path = error.path if isinstance(error, DamagedError) else Path(error.filename or "")
+            path = error.path if isinstance(error, DamagedError) else Path(error.filename2 or error.filename or "")
             if not (path.is_relative_to(context.folder) or path.is_relative_to(context.scratch.root)):
                 raise
             stage = runner.forget(path)

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pipeline.api.batch import configs_of, is_batch
+from pipeline.api.batch import configs_of, for_one_image, is_batch
 from pipeline.base.errors import SetupError, UserError
 from pipeline.base.geometry import vec
 from pipeline.base.guard import Guard
@@ -119,6 +119,7 @@ def run_loaded(
 
 def _run_one(config: Config, overwrite: bool, start: _Start, protected: _Protected) -> Result:
     started = time.perf_counter()
+    config = for_one_image(config)
     source = retry(FileSource.of, config)
     image = retry(source.open)
     inputs = retry(Inputs.of, config, image)

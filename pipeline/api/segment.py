@@ -14,15 +14,17 @@ from pipeline.cluster.executor import ThreadExecutor
 from pipeline.config import validate
 from pipeline.config.compute import ComputeConfig
 from pipeline.config.input import Selection
+from pipeline.config.objects import ObjectsConfig
 from pipeline.config.schema import FeaturesConfig, MeanShiftConfig
-from pipeline.plan import Plan
-from pipeline.plan.regions import make_region_spec
+from pipeline.plan import Plan, plan_regions
 from pipeline.plan.sizing import Costs, choose_chunk
 from pipeline.sources.image import Image
 from pipeline.sources.raster import array_raster
 from pipeline.sources.scaling import choose_scaling
-from pipeline.stages.layers import label_dtype
-from pipeline.stages.regions import find_regions, read_labels
+from pipeline.stages.layers import OpenChunks, label_dtype, read_painted
+from pipeline.stages.lookup import read_relabelled
+from pipeline.stages.numbering import read_chunks
+from pipeline.stages.regions import find_regions, reduction_of
 from pipeline.stages.runner import TaskContext, temporary_runner
 
 
@@ -34,6 +36,7 @@ def segment(
     channel_axis: int | None = None,
     chunk: str | int | Sequence[int] = "auto",
     device: DeviceChoice = "auto",
+    scale: float | None = None,
 ) -> Any:
     """Label the regions of a 2-D or 3-D image by mean shift. The labels are those that `run` gives the same pixels.
 
@@ -59,12 +62,15 @@ def segment(
     device : {"auto", "cuda", "opencl", "cpu"}, optional
         Where to compute. "auto" takes a GPU if there is one. CUDA uses the GPU that holds `image`, or else CuPy's
         current one. The device does not change the labels.
+    scale : float, optional
+        Merge the regions into objects up to this scale, which is contrast times thickness, and label those. A higher
+        value gives fewer, larger objects. Nuclei need about 50, and photographs about 300.
 
     Returns
     -------
     labels : array of shape ([Z,] Y, X) and type uint32
-        Each pixel's region, numbered from 1 in raster order of the regions' first pixels, and 0 where masked. The type
-        is uint64 if the count needs it. It is a CuPy array on the same GPU if `image` is one, else a NumPy array.
+        Each pixel's region or object, numbered from 1 in raster order of their first pixels, and 0 where masked. The
+        type is uint64 if the count needs it. It is a CuPy array on the same GPU if `image` is one, else NumPy's.
 
     See Also
     --------
@@ -99,34 +105,56 @@ def segment(
     array([[1, 1, 1, 2, 2, 2],
            [1, 1, 1, 2, 2, 2],
            [1, 1, 1, 2, 2, 2]], dtype=uint32)
+
+    At a scale above their contrast times their thickness, the halves become one object:
+
+    >>> int(segment(image, channel_axis=-1, scale=1000).max())
+    1
     """
     meanshift = validate(
         MeanShiftConfig, {"spatial_radius": spatial_radius, "range_radius": range_radius, "min_size": min_size}
     )
     compute = validate(ComputeConfig, {"chunk": chunk, "device": device})
+    objects = None if scale is None else validate(ObjectsConfig, {"scale": scale})
     image = image if hasattr(image, "shape") else np.asarray(image)
     axes = _axes(len(image.shape), channel_axis)
     with callers_gpu(image, compute.device) as gpu:
         source = Image(array_raster("the image", image, axes, partial(to_host, gpu=gpu)), Selection())
-        labels = _label(source, meanshift, compute.chunk, on_cuda_gpu(compute.device, gpu))
+        labels = _label(source, meanshift, objects, compute.chunk, on_cuda_gpu(compute.device, gpu))
     labels = labels.reshape([length for axis, length in zip(axes, image.shape, strict=True) if axis != "c"])
     return like(image, labels)
 
 
 def _label(
-    source: Image, meanshift: MeanShiftConfig, chunk: str | int | tuple[int, ...], device: DeviceChoice
+    source: Image,
+    meanshift: MeanShiftConfig,
+    objects: ObjectsConfig | None,
+    chunk: str | int | tuple[int, ...],
+    device: DeviceChoice,
 ) -> np.ndarray:
     """The labels as (z, y, x), from the stages of a run on this process's threads."""
     scaling = choose_scaling(source, FeaturesConfig())
-    spec = make_region_spec(source.info, scaling, meanshift)
-    cell = choose_chunk(chunk, Costs(source.info, spec), source.tile, ThreadExecutor().hardware(device))
-    plan = Plan(source.info, scaling, spec, cell)
+    spec, measures = plan_regions(source.info, scaling, meanshift, bool(objects))
+    cell = choose_chunk(chunk, Costs(source.info, spec, measures), source.tile, ThreadExecutor().hardware(device))
+    plan = Plan(source.info, scaling, spec, cell, objects=measures)
     with temporary_runner(source, plan, device) as runner:
-        labels = np.empty(plan.image.shape, label_dtype(find_regions(runner)))
+        numbered, hierarchy = find_regions(runner)
+        dtype = label_dtype(numbered.count)
+        open_chunks: OpenChunks = partial(read_chunks, reduction=reduction_of(plan))
+        if hierarchy and objects:
+            cut = hierarchy.cut(objects.scale)
+            dtype = label_dtype(cut.count)
+            open_chunks = partial(
+                read_relabelled,
+                open_chunks=open_chunks,
+                relabel=lambda _, regions: cut.objects_of(regions),
+                dtype=dtype,
+            )
+        labels = np.empty(plan.image.shape, dtype)
 
         def paint(context: TaskContext, index: int) -> None:
             box = plan.chunks.box(index)
-            labels[box.slices] = read_labels(context, box)(box)[0]
+            labels[box.slices] = read_painted(context, box, open_chunks)(box)[0]
 
         for _ in runner.each("paint", paint, range(len(plan.chunks))):
             pass

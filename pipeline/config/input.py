@@ -91,7 +91,7 @@ class InputConfig(Selection):
 
 
 class Threshold(Section):
-    """A `mask` that keeps the pixels whose value in one of the file's channels is strictly between the bounds."""
+    """As `mask` or `instances.of`, the pixels whose value in a channel of the file is strictly between the bounds."""
 
     channel: Index | str = 0
     above: Number | None = None

@@ -1,9 +1,10 @@
 """The `kmeans` and `svm` sections. docs/learning.md explains them."""
 
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
+from pipeline.base.errors import UserError
 from pipeline.config.base import Count, Index, InputPath, Number, Positive, Section
 from pipeline.config.units import Length
 
@@ -12,9 +13,10 @@ MAX_CLASSES = 32  # prediction takes a vote for each pair of classes
 MAX_SCALE = 64  # pixels
 MAX_SAMPLES = 100_000
 
-Over = Literal["pixels", "regions"]
+Over = Literal["pixels", "regions", "objects"]
 PixelFeature = Literal["value", "mean", "std"]
 RegionFeature = Literal["mode", "mean", "std", "size"]
+ObjectFeature = Literal[RegionFeature, "shape"]
 Scale = Annotated[Count, Field(le=MAX_SCALE)] | Length
 Seed = Annotated[Index, Field(le=2**32 - 1)]
 Degree = Annotated[Index, Field(le=1000)]
@@ -29,6 +31,13 @@ class KMeansConfig(Section):
     init: Literal["k-means++"] | Centres = "k-means++"
     max_iter: Index = 300
     seed: Seed = 0
+    features: Annotated[tuple[Literal["mode", "shape"], ...], Field(min_length=1)] = ("mode",)
+
+    @model_validator(mode="after")
+    def _shape_is_known(self) -> Self:
+        if "shape" in self.features and self.over != "objects":
+            raise UserError("features holds shape, which needs kmeans.over to be objects")
+        return self
 
     @model_validator(mode="before")
     @classmethod
@@ -65,7 +74,7 @@ class SvmConfig(Section):
     gamma: Literal["scale", "auto"] | Positive = "scale"
     degree: Degree = 3
     coef0: Number = 0.0
-    features: Annotated[tuple[Literal[PixelFeature, RegionFeature], ...], Field(min_length=1)] | None = None
+    features: Annotated[tuple[Literal[PixelFeature, ObjectFeature], ...], Field(min_length=1)] | None = None
     scales: Annotated[tuple[Scale, ...], Field(min_length=1, max_length=8)] = (2, 6)
     samples: Annotated[Count, Field(le=MAX_SAMPLES)] = 2000
     seed: Seed = 0
@@ -73,7 +82,7 @@ class SvmConfig(Section):
 
     @property
     def known_features(self) -> tuple[str, ...]:
-        return get_args(PixelFeature if self.over == "pixels" else RegionFeature)
+        return get_args({"pixels": PixelFeature, "regions": RegionFeature, "objects": ObjectFeature}[self.over])
 
     @property
     def chosen_features(self) -> tuple[str, ...]:

@@ -117,7 +117,7 @@ def _explain(model: type[BaseModel], error: ValidationError) -> str:
         return f"{key}{'.path' if f'{key}.path' in known else ''} is required"
     for problem in found:
         if isinstance(cause := problem.get("ctx", {}).get("error"), UserError):  # it is a complete message
-            return f"{key}: {cause}"
+            return f"{key}: {cause}" if key else str(cause)
     # A union gives an error for each member. Those about the value say more than those about its type.
     vague = ("_type",) if isinstance(found[0]["input"], str) else ("_type", "literal_error")
     specific = [problem for problem in found if not problem["type"].endswith(vague)] or found

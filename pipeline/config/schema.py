@@ -4,14 +4,16 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
+from pipeline.base.errors import UserError
 from pipeline.base.limits import MAX_MIN_SIZE, MAX_RADIUS
 from pipeline.config.base import Auto, Index, InputPath, Number, OutputPath, Positive, Section, stem
 from pipeline.config.compute import ClusterConfig, ComputeConfig
 from pipeline.config.input import InputConfig, MaskSetting
 from pipeline.config.learning import KMeansConfig, SvmConfig
+from pipeline.config.objects import Cluster, InstancesConfig, ObjectsConfig
 from pipeline.config.units import Length, Size
 
-STAGES = ("meanshift", "kmeans", "svm")
+STAGES = ("meanshift", "objects", "kmeans", "svm", "instances")
 STEM = "{stem}"
 TIME = "{time}"
 
@@ -64,8 +66,10 @@ class Config(Section):
     mask: MaskSetting = None
     meanshift: MeanShiftConfig | None = None
     regions_from: InputPath | None = None
+    objects: ObjectsConfig | None = None
     kmeans: KMeansConfig | None = None
     svm: SvmConfig | None = None
+    instances: InstancesConfig | None = None
     output: OutputConfig
     compute: ComputeConfig = ComputeConfig()
     cluster: ClusterConfig = ClusterConfig()
@@ -82,7 +86,7 @@ class Config(Section):
     @model_validator(mode="after")
     def _has_a_stage(self) -> Self:
         if all(getattr(self, stage) is None for stage in STAGES):
-            raise ValueError(f"there is nothing to run: add a section named {' or '.join(STAGES)}")
+            raise ValueError("there is nothing to run: add a section named meanshift or kmeans or svm or instances")
         return self
 
     @model_validator(mode="after")
@@ -97,16 +101,38 @@ class Config(Section):
                 raise ValueError(
                     f"svm.features holds {unknown[0]}, but {svm.over} have {', '.join(svm.known_features)}"
                 )
-        # A model over regions brings its own mean-shift settings.
-        if not (self.meanshift or self.regions_from or (svm and svm.model)):
-            for name, stage in (("kmeans", kmeans), ("svm", svm)):
-                if stage and stage.over == "regions":
-                    raise ValueError(f"{name}.over is regions, which needs a meanshift section or regions_from")
-        if self.regions_from and not self.learns:
-            raise ValueError("regions_from needs a kmeans or svm section")
+        if not (svm and svm.model):  # a model over regions or objects brings the settings that make them
+            self.check_layers(bool(self.meanshift or self.regions_from))
+        if self.regions_from and not (self.learns or self.objects):
+            raise ValueError("regions_from needs a kmeans or svm section, or an objects section")
         if self.output.filtered and (self.regions_from or not self.meanshift):
             raise ValueError("output.filtered needs a meanshift section, and no regions_from")
         return self
+
+    @model_validator(mode="after")
+    def _instances_have_a_foreground(self) -> Self:
+        of = self.instances and self.instances.of
+        if isinstance(of, Cluster):
+            if not self.kmeans:
+                raise ValueError("instances.of names a cluster, which needs a kmeans section")
+            if of.cluster > self.kmeans.clusters:
+                raise ValueError(f"instances.of.cluster is {of.cluster}, but kmeans.clusters is {self.kmeans.clusters}")
+        elif isinstance(of, str | int) and not self.svm:
+            raise ValueError(
+                f"instances.of names the class {of!r}, which needs an svm section. "
+                "For a cluster write {cluster: 2}, and for a threshold {channel: 0, above: 100}"
+            )
+        return self
+
+    def check_layers(self, has_regions: bool) -> None:
+        """Refuse a stage that runs over regions or objects, if the run does not make them."""
+        if self.objects and not has_regions:
+            raise UserError("objects needs a meanshift section or regions_from")
+        for name, stage in (("kmeans", self.kmeans), ("svm", self.svm)):
+            if stage and stage.over == "objects" and not self.objects:
+                raise UserError(f"{name}.over is objects, which needs an objects section")
+            if stage and stage.over == "regions" and not has_regions:
+                raise UserError(f"{name}.over is regions, which needs a meanshift section or regions_from")
 
     @property
     def learns(self) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from pathlib import Path
@@ -27,9 +28,14 @@ _WRITERS = {
     ".csv": "table",
 }
 
+Remake = Callable[[Path], Result]
 
-def export(result: Result, layer: Layer, to: Path, options: Options) -> str:
-    """Write a layer to a file, which appears complete or not at all. Returns a few words on what it holds."""
+
+def export(result: Result, layer: Layer, to: Path, options: Options, remake: Remake | None = None) -> str:
+    """Write a layer to a file, which appears complete or not at all. Returns a few words on what it holds.
+
+    With `remake`, the layer is taken from the result that it makes in an empty folder.
+    """
     name = next((name for ending, name in _WRITERS.items() if to.name.lower().endswith(ending)), None)
     if name is None:
         raise UserError(f"{to} should end in one of {', '.join(_WRITERS)}")
@@ -43,13 +49,14 @@ def export(result: Result, layer: Layer, to: Path, options: Options) -> str:
     if name == "geopackage" and to.exists():
         writer.check_replaceable(to, layer.name)
     with ThreadPoolExecutor(min(allowed_cores(), 16)) as pool:
-        cutout = Cutout(result, layer, options, pool.map)
+        cutout = None if remake else Cutout(result, layer, options, pool.map)
         try:
             to.parent.mkdir(parents=True, exist_ok=True)
             staging = tempfile.TemporaryDirectory(PARTIAL, ".", to.parent)  # GDAL goes by a file's name
         except OSError as error:
             raise UserError(f"cannot write {to}: {error.strerror}") from error
         with staging as folder:
+            cutout = Cutout(remake(Path(folder, "result")), layer, options, pool.map) if remake else cutout
             try:
                 written = writer.write(cutout, Path(folder, to.name))
             except pa.ArrowInvalid as error:

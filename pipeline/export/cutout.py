@@ -11,8 +11,8 @@ import numpy as np
 from pipeline.base.errors import UserError
 from pipeline.base.geometry import Box, ceil_div, vec
 from pipeline.base.progress import Progress
-from pipeline.results.layers import Layer
-from pipeline.results.legend import legend
+from pipeline.results.layers import REGIONS, Layer
+from pipeline.results.legend import legend, with_channel_name
 from pipeline.results.omezarr_reader import LayerReader
 from pipeline.results.result import Result
 from pipeline.results.rows import Rows
@@ -72,6 +72,10 @@ class Cutout:
     def rows(self) -> Rows:
         """The layer's table."""
         return Rows(self.layer.table_path(self.result.path), self._each, self.result.files)
+
+    def heading(self, column: str) -> str:
+        """The name of a column in an export. That of a region's column never changes."""
+        return column if self.layer == REGIONS else with_channel_name(column, self.image)
 
     @property
     def row_filter(self) -> Any:

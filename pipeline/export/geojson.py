@@ -23,7 +23,7 @@ _encode = json.JSONEncoder(separators=(",", ":")).encode
 def write(cutout: Cutout, path: Path) -> str:
     """Write the outlines, and return their count as text."""
     if cutout.layer.numbered:
-        _check_count(cutout, cutout.result.table.count_rows(filter=cutout.row_filter))
+        _check_count(cutout, cutout.result.tables[cutout.layer.name].count_rows(filter=cutout.row_filter))
     head: dict[str, Any] = {"type": "FeatureCollection"}
     if crs := cutout.image.crs:
         head["crs"] = {"type": "name", "properties": {"name": re.sub("^EPSG:", "urn:ogc:def:crs:EPSG::", crs)}}

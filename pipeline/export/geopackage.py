@@ -35,7 +35,7 @@ def write(cutout: Cutout, path: Path) -> str:
     key, layer = named_by(cutout)
     names = {value: category.name for value, category in legend(cutout.result.record, layer).items()}
     floats = [name for name, dtype in cutout.rows.dtypes.items() if dtype.kind == "f"] if cutout.layer.numbered else []
-    fields = {name: pa.float64() if name in floats else pa.int64() for name in column_names(cutout)}
+    fields = {cutout.heading(name): pa.float64() if name in floats else pa.int64() for name in column_names(cutout)}
     fields |= {"class_name": pa.string()} if layer == CLASSES else {}
     fields |= {"z": pa.int64()} if cutout.image.ndim == 3 else {}
     schema = pa.schema(fields | {"geom": pa.binary()})

@@ -1,4 +1,4 @@
-"""The outlines of a cutout: in each plane, one for each region or for each dissolved cluster or class."""
+"""The outlines of a cutout: in each plane, one for each numbered label, or for each dissolved cluster or class."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -89,7 +89,8 @@ def _outlines(cutout: Cutout, z: int, labels: np.ndarray, patches: np.ndarray) -
     first = (np.diff(labels, prepend=0) != 0) | cutout.options.split
     shapes = shapely.multipolygons(patches[order], indices=np.cumsum(first) - 1)
     if cutout.layer.numbered:
-        columns = cutout.rows.take(labels[first], column_names(cutout))
+        taken = cutout.rows.take(labels[first], column_names(cutout))
+        columns = {cutout.heading(name): column for name, column in taken.items()}
     else:
         columns = {"label": labels[first], "size": shapely.area(shapes).astype(np.int64)}
     if cutout.options.simplify:

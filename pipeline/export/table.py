@@ -1,4 +1,4 @@
-"""CSV: the rows of the region table, or the area of each cluster or class."""
+"""CSV: the rows of a numbered layer's table, or the area of each cluster or class."""
 
 import logging
 from collections import Counter
@@ -23,7 +23,7 @@ def write(cutout: Cutout, path: Path) -> str:
     """Write the rows, and return their count as text."""
     count = 0
     with path.open("wb") as file:
-        for index, table in enumerate(_regions(cutout) if cutout.layer.numbered else [_areas(cutout)]):
+        for index, table in enumerate(_rows(cutout) if cutout.layer.numbered else [_areas(cutout)]):
             plain = pa.table({name: _plain(table[name]) for name in table.column_names})
             pyarrow.csv.write_csv(plain, file, pyarrow.csv.WriteOptions(include_header=index == 0))
             count += len(table)
@@ -32,9 +32,10 @@ def write(cutout: Cutout, path: Path) -> str:
     return f"{count:,} rows"
 
 
-def _regions(cutout: Cutout) -> Iterator[pa.Table]:
-    for part in cutout.result.table.get_fragments():
-        yield part.to_table(filter=cutout.row_filter)
+def _rows(cutout: Cutout) -> Iterator[pa.Table]:
+    for part in cutout.result.tables[cutout.layer.name].get_fragments():
+        table = part.to_table(filter=cutout.row_filter)
+        yield table.rename_columns(list(map(cutout.heading, table.column_names)))
 
 
 def _areas(cutout: Cutout) -> pa.Table:

@@ -16,11 +16,13 @@ from pydantic import Field, TypeAdapter
 
 from pipeline.algorithms.features import FeatureMap
 from pipeline.algorithms.local_statistics import LocalStatistics, Neighbourhood
+from pipeline.algorithms.shapes import SHAPE_COLUMNS, shape_features
 from pipeline.algorithms.svm import Kernel, SvmWeights
 from pipeline.base.errors import UserError
 from pipeline.base.files import atomic_path
 from pipeline.base.geometry import Vec, vec
 from pipeline.config.learning import MAX_CLASSES, MAX_SCALE, KernelSettings, Over, SvmConfig
+from pipeline.config.objects import ObjectsConfig
 from pipeline.config.schema import MeanShiftConfig
 from pipeline.learning.values import ImageValues
 from pipeline.results.record import HeldOut, ModelRecord, SvmRecord, real_sizes
@@ -32,6 +34,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 _SAME_SIZE = 1.15  # pixel sizes within this ratio are one magnification on two scanners
+_OF_NO_CHANNEL = {"size": ("size",), "shape": ("compactness", "aspect")}  # the features of each such name
 _ARRAYS = ("offsets", "scales", "vectors", "counts", "coefficients", "intercepts")
 
 
@@ -49,22 +52,31 @@ class FeatureSpec:
     precision: Literal["float32", "float64"]
     pixels: FeatureMap | None = None  # these two over pixels
     statistics: Annotated[LocalStatistics | None, Field(alias="context")] = None  # model.npz stores the alias
-    meanshift: MeanShiftConfig | None = None  # and these over regions
+    meanshift: MeanShiftConfig | None = None  # and these over regions or objects
     columns: tuple[str, ...] = ()
+    objects: ObjectsConfig | None = None
     trained_on: tuple[ImageValues, ...] = ()  # one for each training image; empty in the first released models
 
     @classmethod
-    def of(cls, svm: SvmConfig, image: Image, scaling: Scaling, meanshift: MeanShiftConfig | None) -> "FeatureSpec":
+    def of(
+        cls,
+        svm: SvmConfig,
+        image: Image,
+        scaling: Scaling,
+        meanshift: MeanShiftConfig | None,
+        objects: ObjectsConfig | None,
+    ) -> "FeatureSpec":
         """The features that the `svm` section asks for, on this image."""
         info, chosen = image.info, svm.chosen_features
         kind = cls(
             svm.over, info.axes, info.channels, info.channel_names, info.dtype, info.pixel_size, scaling, svm.precision
         )
         kind = dataclasses.replace(kind, trained_on=(ImageValues.of(image),))
-        if svm.over == "regions":
-            columns = [f"{name}_{c}" for name in chosen if name != "size" for c in range(info.channels)]
-            columns += [name for name in chosen if name == "size"]
-            return dataclasses.replace(kind, meanshift=meanshift, columns=tuple(columns))
+        if svm.over != "pixels":
+            columns = [f"{name}_{c}" for name in chosen if name not in _OF_NO_CHANNEL for c in range(info.channels)]
+            columns += [column for name in chosen for column in _OF_NO_CHANNEL.get(name, ())]
+            objects = objects if svm.over == "objects" else None
+            return dataclasses.replace(kind, meanshift=meanshift, columns=tuple(columns), objects=objects)
         boxes = [Neighbourhood((0, 0, 0), mean=True, std=False)] if "value" in chosen else []
         boxes += [Neighbourhood(radii, "mean" in chosen, "std" in chosen) for radii in box_radii(svm, info)]
         statistics = LocalStatistics(info.channels, tuple(boxes))
@@ -83,7 +95,7 @@ class FeatureSpec:
         """The smallest standard deviation by which each feature may be divided.
 
         Among a few regions a feature may vary by noise alone, which standardizing would amplify. So a colour's scale is
-        at least half the range radius, and that of the logarithm of size is at least 1.
+        at least half the range radius, that of the logarithm of size at least 1, and that of shape 0.1.
         """
         if self.meanshift is None:
             return np.zeros(self.features)
@@ -93,7 +105,7 @@ class FeatureSpec:
             if ranges
             else [255 if self.scaling.space == "luv" else 100] * self.channels
         )
-        least = {"size": 1.0}
+        least = {"size": 1.0, "compactness": 0.1, "aspect": 0.1}
         for c, span in enumerate(spans):
             least |= {f"mode_{c}": half, f"mean_{c}": half * span / 100, f"std_{c}": half * span / 100}
         return np.array([least[name] for name in self.columns])
@@ -231,6 +243,7 @@ class Model:
             and all(each.fits(spec.channels) for each in spec.trained_on)
             and (self.values.shape, self.values.dtype.kind) == ((classes,), "u")
             and (over_pixels if spec.over == "pixels" else spec.meanshift)
+            and (spec.over == "objects") == bool(spec.objects)
         ):
             raise ValueError("its arrays do not agree")
 
@@ -246,8 +259,14 @@ def box_radii(svm: SvmConfig, image: ImageInfo) -> list[Vec]:
     return found
 
 
+def table_columns(columns: Sequence[str]) -> list[str]:
+    """The columns of a table from which `region_features` makes these."""
+    return list(dict.fromkeys(each for name in columns for each in (SHAPE_COLUMNS if name == "aspect" else [name])))
+
+
 def region_features(table: Mapping[str, np.ndarray], columns: Sequence[str]) -> np.ndarray:
     """Columns of a table as (feature, region). Sizes span many powers of ten, so their logarithm is taken."""
+    table = {**table, **shape_features(table)} if "aspect" in columns else table
     return np.array([np.log(table[name]) if name == "size" else table[name] for name in columns], np.float64)
 
 

@@ -9,7 +9,6 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,7 +28,8 @@ from pipeline.learning.annotations import (
     check_count,
     coarsen,
 )
-from pipeline.learning.model import FeatureSpec, region_features
+from pipeline.learning.model import FeatureSpec, region_features, table_columns
+from pipeline.results.manifest import StoredFile
 from pipeline.results.segmentation import Segmentation
 from pipeline.results.table import read_part
 from pipeline.sources import Source
@@ -163,9 +163,9 @@ def _find_regions(regions: Segmentation, item: tuple[Any, np.ndarray]) -> np.nda
     return regions.read(box)[index]
 
 
-def _region_features(context: tuple[np.ndarray, FeatureSpec], part: Path) -> tuple[np.ndarray, np.ndarray]:
+def _region_features(context: tuple[np.ndarray, FeatureSpec], part: StoredFile) -> tuple[np.ndarray, np.ndarray]:
     labels, spec = context
-    table = read_part(part, ["label", *spec.columns])
+    table = read_part(part, ["label", *table_columns(spec.columns)])
     places = labels - (int(table["label"][0]) if len(table["label"]) else 0)
     rows = np.flatnonzero((places >= 0) & (places < len(table["label"])))
     return rows, region_features({name: column[places[rows]] for name, column in table.items()}, spec.columns).T

@@ -27,6 +27,25 @@ def add_up(regions: np.ndarray, rows: Iterable[Rows], width: int, columns: Colum
     return sums
 
 
+def add_columns(places: np.ndarray, count: int, values: Sequence[np.ndarray], columns: Columns) -> np.ndarray:
+    """As `add_up`, from whole columns of `values`. `places` has each row's place among the `count` regions."""
+    sums = np.zeros((len(values), count), np.int64)
+    sums[columns[0] : columns[1]] = np.iinfo(np.int64).max
+    for number, column in enumerate(values):
+        _add_column(places, column, number >= columns[0], number >= columns[1], sums[number])
+    return sums
+
+
+@jit
+def _add_column(places: np.ndarray, values: np.ndarray, is_bound: bool, is_highest: bool, sums: np.ndarray) -> None:
+    for row in range(len(places)):
+        at = np.uint64(places[row])
+        if is_bound:
+            sums[at] = max(sums[at], values[row]) if is_highest else min(sums[at], values[row])
+        else:
+            sums[at] += values[row]
+
+
 @jit
 def _add_rows(places: np.ndarray, rows: np.ndarray, lowest_at: int, highest_at: int, sums: np.ndarray) -> None:
     for row in range(len(places)):

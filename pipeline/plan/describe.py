@@ -8,7 +8,6 @@ import numpy as np
 from pipeline.algorithms.meanshift import SUBPIXELS
 from pipeline.base.device import Hardware
 from pipeline.plan import Plan
-from pipeline.plan.sizing import Costs
 
 log = logging.getLogger(__name__)
 
@@ -17,6 +16,7 @@ _PIXELS_PER_REGION = 4.4  # times min_size
 _LABEL_BYTES = 0.36  # for each pixel, pyramid included
 _RUN_BYTES = 0.3
 _TABLE_SHARE = 0.7  # of a region's sums
+_GRAPH_SHARE = 0.2
 
 
 def _by(plan: Plan, sides: tuple[float, ...]) -> str:
@@ -60,7 +60,7 @@ def describe_grid(plan: Plan) -> list[str]:
 
 def describe_costs(plan: Plan, hardware: Hardware, filtered: bool) -> list[str]:
     """Lines on the halo, and estimates of memory and storage."""
-    costs, device, image = Costs(plan.image, plan.region_spec), hardware.device, plan.image
+    costs, device, image = plan.costs, hardware.device, plan.image
     memory = f"{_size(costs.worker_bytes(plan.chunk, hardware))} for each worker"
     if device.memory is not None:
         memory += f", and {_size(device.streams * costs.device_bytes(plan.chunk))} on its GPU"
@@ -74,10 +74,11 @@ def describe_costs(plan: Plan, hardware: Hardware, filtered: bool) -> list[str]:
             * pixels
             / max(_PIXELS_PER_REGION * plan.region_spec.meanshift.min_size, 1)
         )
+    layers, graph = 1 + bool(plan.objects) + bool(plan.instances), _GRAPH_SHARE * sums * bool(plan.objects)
     return [
         f"halo: {_by(plan, costs.halo)} pixels, widened where a chunk needs it",
         f"memory: about {memory}",
         f"reduction: of that, up to {_size(costs.reduction_bytes(hardware))} while regions are merged and numbered",
-        f"scratch: about {_size(_RUN_BYTES * pixels + sums + picture)}",
-        f"output: about {_size(_LABEL_BYTES * pixels + _TABLE_SHARE * sums + picture)}",
+        f"scratch: about {_size(_RUN_BYTES * pixels + sums + graph + picture)}",
+        f"output: about {_size(_LABEL_BYTES * pixels * layers + _TABLE_SHARE * sums + graph + picture)}",
     ]

@@ -17,6 +17,11 @@ from pipeline.sources.scaling import Scaling, choose_scaling
 log = logging.getLogger(__name__)
 
 
+def with_model_scale(config: Config) -> Config:
+    """The config with the `objects` section of its `svm.model`, if that has one and the config has none."""
+    return config.model_copy(update={"objects": config.objects or Model.load(config.inputs["svm.model"]).spec.objects})
+
+
 def at_model_resolution(config: Config) -> Config:
     """The config with `input.resolution` set to the pixel size of its `svm.model`, if the image has another.
 
@@ -64,8 +69,13 @@ def resolve_settings(config: Config, image: Image) -> tuple[Scaling, MeanShiftCo
         warn_of_other_values(image, spec.trained_on, spec.scaling.ranges, str(config.input.path), name)
         if config.svm.annotations:
             log.warning("svm.model is given, so svm.annotations is not used")
-        if config.svm.over == "regions" and spec.over == "pixels":
-            raise UserError(f"svm.over is regions, but {name} was trained over pixels")
+        if config.svm.over not in ("pixels", spec.over):
+            raise UserError(f"svm.over is {config.svm.over}, but {name} was trained over {spec.over}")
+        if spec.objects and config.objects and spec.objects != config.objects:
+            raise UserError(
+                f"objects.scale is {config.objects.scale:g} in the config, but {spec.objects.scale:g} in {name}: "
+                "they must be the same"
+            )
         if spec.meanshift:
             settings[name] = spec.meanshift
         if spec.meanshift or not (settings or config.kmeans):  # over pixels, it makes its features itself
@@ -73,8 +83,7 @@ def resolve_settings(config: Config, image: Image) -> tuple[Scaling, MeanShiftCo
     if config.features.range != "auto" or not scalings:
         scalings["the config"] = choose_scaling(image, config.features)
     check_agreement(scalings, settings)
-    if config.kmeans and config.kmeans.over == "regions" and not settings:
-        raise UserError("kmeans.over is regions, which needs a meanshift section or regions_from")
+    config.check_layers(bool(settings))
     name, scaling = next(iter(scalings.items()))
     if config.features.space not in ("auto", scaling.space):
         raise UserError(f"features.space is {scaling.space} in {name}, but {config.features.space} in the config")

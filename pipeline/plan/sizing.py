@@ -10,12 +10,15 @@ from pipeline.base.device import Device, Hardware
 from pipeline.base.geometry import Grid, Vec, vec
 from pipeline.base.limits import MIN_CHUNK
 from pipeline.merge.slabs import Stripes, slab_bytes
+from pipeline.plan.measures import InstanceSpec, MeasureSpec
 from pipeline.sources.image import ImageInfo, per_axis
 
 _USABLE = 0.6  # of a memory: the rest is for pools, widened halos and the libraries
 # By whether it is a GPU and the axes, as powers of two: the pixels above which a chunk gains nothing, and the fewest
 # that are worth the halo when threads would otherwise idle.
 _SIZES = {(True, 2): (24, 22), (True, 3): (26, 23), (False, 2): (22, 18), (False, 3): (24, 20)}
+_LABELLING_BYTES = 40  # for each pixel: distances, links, labels, and the sums of a fragment for every 16 pixels
+_GRAPH_BYTES = 400  # for each pixel, if each were a region
 
 PROCESS_BYTES = 450 * 10**6  # of a worker with its libraries, before any task
 REDUCTION_BYTES = 2 * 10**9  # the most that the tasks of one worker take together once the chunks are done
@@ -32,6 +35,8 @@ class Costs:
 
     image: ImageInfo
     region_spec: RegionSpec | None
+    objects: MeasureSpec | None = None
+    instances: InstanceSpec | None = None
 
     @property
     def link_halo(self) -> Vec:
@@ -56,10 +61,18 @@ class Costs:
     def host_bytes(self, chunk: Vec, device: Device) -> int:
         """The host memory of one thread with a chunk. Pinned memory comes in powers of two."""
         window = self.pixels(chunk, self.halo) * (2 * self.image.channels * np.dtype(self.image.dtype).itemsize + 4)
-        return window + (self.device_bytes(chunk) if device.memory is None else 2 * self._sum_bytes(chunk))
+        sizes = [window + (self.device_bytes(chunk) if device.memory is None else 2 * self._sum_bytes(chunk))]
+        # The host labels instances, and regions that come without a graph, whatever the device.
+        if self.instances or (self.objects and not self.region_spec):
+            halo = self.instances.rule.halo if self.instances else (0, 0, 0)
+            per_pixel = self.image.channels * (2 * np.dtype(self.image.dtype).itemsize + 4) + _LABELLING_BYTES
+            sizes.append(self.pixels(chunk, halo) * per_pixel)
+        return max(sizes)
 
     def reduction_bytes(self, hardware: Hardware) -> int:
         """The most that a worker's tasks take together in the reduction, if every region has the least size."""
+        if self.objects or self.instances:
+            return min(reduction_budget(hardware), _GRAPH_BYTES * math.prod(self.image.shape))
         if self.region_spec is None:
             return 0
         width, min_size = self.region_spec.layout.width, max(self.region_spec.meanshift.min_size, 1)

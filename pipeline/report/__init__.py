@@ -16,9 +16,9 @@ from pipeline.base.files import atomic_path
 from pipeline.base.machine import allowed_cores
 from pipeline.base.stage_titles import title
 from pipeline.report import pictures, views
-from pipeline.results.layers import LABEL_LAYERS, REGIONS
+from pipeline.results.layers import INSTANCES, LABEL_LAYERS, OBJECTS, REGIONS, REPORT
 from pipeline.results.legend import Category, legend
-from pipeline.results.result import REPORT, Result
+from pipeline.results.result import Result
 from pipeline.sources.image import Image
 from pipeline.sources.units import real_unit
 
@@ -51,21 +51,28 @@ def write_report(result: Result, image: Image) -> None:
             if whole.values is None:
                 channels = min(info.channels, pictures.SHOWN)
                 whole.values, painted = table.mean_colours(rows, whole.labels[REGIONS.name], channels), True
+        measured = {}
+        for layer in (OBJECTS, INSTANCES):
+            if getattr(record, layer.name):
+                from pipeline.report import table
+
+                measured[layer.name] = table.quartiles(table.Rows(layer.table_path(folder), pool.map), info, pool.map)
         shown = [whole, *crops]
-        samples = [view.values[view.any_labels != 0] for view in shown if view.values is not None]
+        samples = [view.values[view.unmasked] for view in shown if view.values is not None]
         display = pictures.Display.fit(info, samples or [np.empty((0, 1))])
         figures = list(pool.map(partial(_figure, display, legends), shown, [view is not whole for view in shown]))
     unit = real_unit(info)
     page = _PAGE.render(
         run=record,
-        switches=["outlines", "mask", *legends],
+        switches=["outlines", OBJECTS.name, INSTANCES.name, "mask", *legends],
+        measured=measured,
         name=Path(record.config["input"]["path"]).name,
         image=info,
         lengths=unit and unit.sides,
         unit=unit and unit.length.replace("u", "µ"),
         pixel_measure=unit and (unit.hectares or unit.pixel),
         in_hectares=unit and unit.hectares,
-        masked=float(np.mean(whole.any_labels == 0)),
+        masked=float(np.mean(~whole.unmasked)),
         whole=figures[0],
         painted=painted,
         crops=figures[1:],
@@ -84,11 +91,14 @@ def _occupied(counts: np.ndarray) -> tuple[int, int]:
 
 def _figure(display: pictures.Display, legends: Legends, view: views.View, outlined: bool) -> dict[str, Any]:
     overlays = {name: pictures.categories(view.labels[name], found) for name, found in legends.items()}
-    if not view.any_labels.all():
-        overlays["mask"] = pictures.mask(view.any_labels)
+    if not view.unmasked.all():
+        overlays["mask"] = pictures.mask(view.unmasked)
     zoom = _SIDE // max(view.box.shape)
-    if REGIONS.name in view.labels and outlined:
-        overlays["outlines"] = pictures.outlines(view.labels[REGIONS.name], zoom)
+    for name, labels in view.labels.items():
+        if LABEL_LAYERS[name].numbered and outlined:
+            overlays["outlines" if name == REGIONS.name else name] = pictures.outlines(labels, zoom, name)
+        elif name == INSTANCES.name:
+            overlays[name] = pictures.fill(labels, name)
     return {
         "zoom": zoom,
         "box": view.box,

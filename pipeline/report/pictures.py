@@ -11,7 +11,7 @@ from pipeline.results.legend import Category
 from pipeline.sources.image import Image, ImageInfo
 
 SHOWN = 3  # channels
-_OUTLINE = (255, 240, 0, 255)
+_OUTLINES = {"regions": (255, 240, 0, 255), "objects": (0, 255, 255, 255), "instances": (80, 255, 40, 255)}
 _HATCH = ((120, 130, 140, 70), (120, 130, 140, 230))
 
 
@@ -55,9 +55,14 @@ def borders(labels: np.ndarray) -> np.ndarray:
     return found
 
 
-def outlines(labels: np.ndarray, zoom: int) -> PIL.Image.Image:
+def outlines(labels: np.ndarray, zoom: int, layer: str = "regions") -> PIL.Image.Image:
     """An overlay of the borders between labels, one pixel wide and `zoom` times as large as the labels."""
-    return _overlay(borders(labels.repeat(zoom, axis=0).repeat(zoom, axis=1)), [_OUTLINE])
+    return _overlay(borders(labels.repeat(zoom, axis=0).repeat(zoom, axis=1)), [_OUTLINES[layer]])
+
+
+def fill(labels: np.ndarray, layer: str) -> PIL.Image.Image:
+    """An overlay of all pixels that have a label."""
+    return _overlay(labels != 0, [_OUTLINES[layer]])
 
 
 def mask(labels: np.ndarray) -> PIL.Image.Image:

@@ -1,16 +1,21 @@
-"""What the report takes from the region table. It reads a bounded number of parts, and few of their columns."""
+"""What the report takes from a layer's table. It reads a bounded number of parts, and few of their columns."""
 
 from collections.abc import Callable
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from pipeline.base.geometry import ceil_div
+from pipeline.results.legend import with_channel_name
+from pipeline.results.manifest import StoredFile
 from pipeline.results.rows import Rows
 from pipeline.results.table import read_part
+from pipeline.sources.info import ImageInfo
 
-MOST_PARTS = 128
+MOST_PARTS = 256
+_SAMPLED_PARTS = 3  # for quartiles
+_MOST_CHANNELS = 8
 
 
 def size_histogram(rows: Rows, each: Callable[..., Any]) -> np.ndarray:
@@ -18,9 +23,20 @@ def size_histogram(rows: Rows, each: Callable[..., Any]) -> np.ndarray:
     return np.sum(list(each(_count_sizes, rows.parts[:: ceil_div(len(rows.parts), MOST_PARTS)])), axis=0)
 
 
-def _count_sizes(part: Path) -> np.ndarray:
+def _count_sizes(part: StoredFile) -> np.ndarray:
     _, exponents = np.frexp(read_part(part, ["size"])["size"])  # one more than the logarithm to base 2, rounded down
     return np.bincount(exponents - 1, minlength=64)
+
+
+def quartiles(rows: Rows, image: ImageInfo, each: Callable[..., Any]) -> tuple[int, dict[str, list[float]]]:
+    """The quartiles of the main measurements, by heading, after the count of the rows that they were taken from."""
+    names = [name for name in rows.dtypes if name.startswith(("size", "area", "volume", "axis", "compact", "neigh"))]
+    names += [f"mean_{c}" for c in range(min(image.channels, _MOST_CHANNELS))]
+    step = ceil_div(len(rows.parts), _SAMPLED_PARTS)
+    parts = list(each(partial(read_part, columns=names), rows.parts[step // 2 :: step]))
+    found = each(lambda name: np.percentile(np.concatenate([part[name] for part in parts]), [25, 50, 75]), names)
+    headed = {with_channel_name(name, image): values.tolist() for name, values in zip(names, found, strict=True)}
+    return sum(len(part["size"]) for part in parts), headed
 
 
 def mean_colours(rows: Rows, labels: np.ndarray, channels: int) -> np.ndarray | None:

@@ -12,6 +12,7 @@ import numpy as np
 from pipeline.base.errors import UserError
 from pipeline.base.geometry import Box, Grid, Vec, ceil_div, vec
 from pipeline.report.pictures import borders, shown_values
+from pipeline.results.layers import INSTANCES
 from pipeline.results.omezarr_reader import LayerReader
 from pipeline.results.result import Result
 from pipeline.sources.image import Image
@@ -30,8 +31,14 @@ class View:
 
     @property
     def any_labels(self) -> np.ndarray:
-        """The labels of the first layer, which has the most detail. Every layer is 0 where masked."""
-        return next(iter(self.labels.values()))
+        """The labels of its instances, which users look for first; else those of the layer with the most detail."""
+        return self.labels.get(INSTANCES.name, next(iter(self.labels.values())))
+
+    @property
+    def unmasked(self) -> np.ndarray:
+        """Which pixels count. Instances cannot tell, since they are 0 between them too."""
+        others = (labels != 0 for name, labels in self.labels.items() if name != INSTANCES.name)
+        return next(others, np.ones(self.any_labels.shape, bool))
 
 
 def overview(layers: dict[str, Path], image: Image, result: Result, each: Callable[..., Any]) -> View:
@@ -76,7 +83,7 @@ def crop_boxes(whole: View, side: int) -> list[Box]:
     labels, (z, *_), (_, height, width) = whole.any_labels, whole.box.start, whole.box.shape
     sides = (max(ceil_div(side * coarse, fine), 4) for coarse, fine in zip(labels.shape, (height, width), strict=True))
     cells = Grid(vec(labels.shape), vec(sides))
-    scores = (borders(labels) + 0.01) * (labels != 0)
+    scores = (borders(labels) + 0.01) * whole.unmasked
     for axis in (0, 1):
         scores = np.add.reduceat(scores, np.arange(0, labels.shape[axis], cells.cell[axis + 1]), axis)
     boxes: list[Box] = []

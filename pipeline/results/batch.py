@@ -86,6 +86,7 @@ def _read_summary(folder: Path) -> dict[str, dict[str, Any]]:
 def _figures(record: RunRecord) -> dict[str, Any]:
     """A result's cells of summary.csv."""
     figures: dict[str, Any] = {"regions": record.regions, "seconds": record.seconds["total"], "device": record.device}
+    figures |= record.model_dump(include={"objects", "instances"}, exclude_none=True)
     if record.svm:
         figures |= {f"pixels_{name}": area for name, area in record.svm.areas.items()}
         figures |= {f"mm2_{name}": area for name, area in (record.svm.areas_mm2 or {}).items()}

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 SUMMARY = "run.json"
 MODEL = "model.npz"
 REPORT = "report.html"
+HIERARCHY = "hierarchy"  # the folder of the tables from which objects of any scale follow
 INTERIM = "interim"  # while a run goes on, the folder for tables that will get more columns
 
 Categories = list[tuple[int, str, int]]  # each one's value in its layer, its name, and its count of pixels
@@ -56,11 +57,13 @@ def _classes(found: "Findings") -> Categories:
 
 
 REGIONS = Layer("regions", "region", None, numbered=True)
+OBJECTS = Layer("objects", "object", "objects", numbered=True)
+INSTANCES = Layer("instances", "instance", "instances", numbered=True)
 FILTERED = Layer("filtered", "filtered pixel", "output.filtered")
 CLUSTERS = Layer("clusters", "cluster", "kmeans", categories=_clusters)
 CLASSES = Layer("classes", "class", "svm", categories=_classes)
 
-LAYERS = {layer.name: layer for layer in (REGIONS, FILTERED, CLUSTERS, CLASSES)}
+LAYERS = {layer.name: layer for layer in (REGIONS, OBJECTS, FILTERED, CLUSTERS, CLASSES, INSTANCES)}
 LABEL_LAYERS = {name: layer for name, layer in LAYERS.items() if layer.holds_labels}
 
 

@@ -1,10 +1,11 @@
-"""The name, colour and area of each cluster and class: the same in the report and in every export."""
+"""The names and colours that the report and every export share: of clusters and classes, and of channels."""
 
 import colorsys
 from dataclasses import dataclass
 
 from pipeline.results.layers import Layer
 from pipeline.results.record import Findings
+from pipeline.sources.info import ImageInfo
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _FIRST_COLOURS = ("e69f00", "56b4e9", "009e73", "f0e442", "0072b2", "d55e00", "cc79a7")
@@ -24,6 +25,15 @@ def legend(found: Findings, layer: Layer) -> dict[int, Category]:
     """The categories of a layer, by their value in it. A numbered layer has none."""
     rows = layer.categories(found) if layer.categories else []
     return {value: Category(name, _colour(number), area) for number, (value, name, area) in enumerate(rows)}
+
+
+def with_channel_name(column: str, image: ImageInfo) -> str:
+    """A column such as `mean_0` as `mean_DAPI`, if every channel has a name of its own."""
+    statistic, _, index = column.partition("_")
+    names = image.channel_names or ()
+    if statistic in ("mean", "std") and all(names) and len({name.casefold() for name in names}) == image.channels:
+        return f"{statistic}_{names[int(index)]}"
+    return column
 
 
 def _colour(number: int) -> tuple[int, ...]:

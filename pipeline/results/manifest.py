@@ -101,6 +101,16 @@ class OutputWriter:
             _FLUSHERS.submit(flush, path)  # no one waits: the stage `check` flushes it again, and finds little to do
         self.written[path.relative_to(self.root).as_posix()] = checksum_of(data)
 
+    def copy(self, file: StoredFile, path: Path) -> None:
+        """Copy a file of another result, which must be intact."""
+        try:
+            self.write(path, file.path.read_bytes())
+        except FileNotFoundError:
+            file.checked(again=True)
+            raise
+        if self.written[path.relative_to(self.root).as_posix()] != file.checksum:
+            raise DamagedError(file.path)
+
     def adopt(self, path: Path) -> None:
         """Note a file that other code has just written."""
         self.written[path.relative_to(self.root).as_posix()] = checksum_of_file(path)

@@ -8,21 +8,23 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from pipeline.base.files import PARTIAL
-from pipeline.results.layers import LAYERS, MODEL, REPORT, layers_of
+from pipeline.results.layers import HIERARCHY, LAYERS, MODEL, REPORT, layers_of
 
 # What lies inside a layer or a table: metadata, shards, tiles or parts.
-_INNER = re.compile(r"(\d+/)?(zarr\.json|\.zarray|\.zattrs|\.zgroup)|\d+(/c)?(/\d+)+|part-\d+\.parquet")
+_INNER = re.compile(r"(\d+/)?(zarr\.json|\.zarray|\.zattrs|\.zgroup)|\d+(/c)?(/\d+)+|(\w+/)?part-\d+\.parquet")
 
 
 def entries_of(config: Mapping[str, Any], regions: bool) -> list[str]:
     """The files and folders at the top of the result of a resolved config. `regions` says whether it has any."""
     layers, here = layers_of(config, regions), Path()
     paths = [*(layer.path(here) for layer in layers), *(layer.table_path(here) for layer in layers if layer.numbered)]
-    return [*(path.name for path in paths), *([MODEL] if config.get("svm") else []), REPORT]
+    others = [name for name, section in ((MODEL, "svm"), (HIERARCHY, "objects")) if config.get(section)]
+    return [*(path.name for path in paths), *others, REPORT]
 
 
 ALL_ENTRIES = {
     *(path.name for layer in LAYERS.values() for path in (layer.path(Path()), layer.table_path(Path()))),
+    HIERARCHY,
     MODEL,
     REPORT,
 }

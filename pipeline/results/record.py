@@ -69,8 +69,10 @@ class Findings(BaseModel):
     """What the stages of a run found. The entry of a stage that did not run is None, and is left out of the file."""
 
     regions: int | None  # their number; this key is always there
+    objects: int | None = None
+    instances: int | None = None
     chunks: ChunksRecord
-    meanshift: MeanShiftConfig | None = None  # of the regions that k-means or the SVM could use
+    meanshift: MeanShiftConfig | None = None  # of the regions that later stages could use
     kmeans: KMeansRecord | None = None
     svm: SvmRecord | None = None
 
@@ -107,8 +109,8 @@ class RunRecord(Findings, _Setting):
 
 def real_sizes(image: ImageInfo, pixels: list[int] | dict[str, int]) -> dict[str, Any]:
     """Counts of pixels as the field `areas_mm2`, or in a stack `volumes_mm3`. Empty if the pixel size is unknown."""
-    if not image.pixel_size:
+    if not image.real_size:
         return {}
-    size = math.prod(side / 1000 for side in image.pixel_size)
+    size = math.prod(side / 1000 for side in image.real_size)
     sizes = {name: n * size for name, n in pixels.items()} if isinstance(pixels, dict) else [n * size for n in pixels]
     return {"areas_mm2" if image.ndim == 2 else "volumes_mm3": sizes}

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -11,8 +12,8 @@ from pydantic import ValidationError
 from pipeline.base.checksums import is_sealed
 from pipeline.base.errors import DamagedError, UserError
 from pipeline.config.input import InputConfig
-from pipeline.results.layers import LAYERS, MODEL, REGIONS, REPORT, SUMMARY, layers_of
-from pipeline.results.manifest import Manifest, damage_in
+from pipeline.results.layers import LAYERS, REGIONS, SUMMARY, layers_of
+from pipeline.results.manifest import Manifest
 from pipeline.results.record import FORMAT, RunRecord
 from pipeline.sources import open_image
 from pipeline.sources.image import Image
@@ -20,8 +21,6 @@ from pipeline.sources.image import Image
 if TYPE_CHECKING:
     import pyarrow.dataset
     import zarr
-
-__all__ = ["MODEL", "REPORT", "SUMMARY", "Result"]
 
 
 class Result:
@@ -38,7 +37,7 @@ class Result:
     ----------
     summary : dict
         The content of run.json.
-    regions, clusters, classes : ([Z, ]Y, X) zarr.Array
+    regions, objects, instances, clusters, classes : ([Z, ]Y, X) zarr.Array
         The label layers at full resolution. Asking for one that the run did not write raises `UserError`.
     filtered : (C, [Z, ]Y, X) zarr.Array
         The filtered image, if the run had `output.filtered`.
@@ -130,21 +129,20 @@ class Result:
     @property
     def table(self) -> "pyarrow.dataset.Dataset":
         """One row for each region. `to_table()` reads it, with a choice of columns and a filter."""
-        import pyarrow.dataset
+        if REGIONS.name not in self.tables:
+            raise UserError(f"{self.path} has no {REGIONS.table_path(self.path).name}")
+        return self.tables[REGIONS.name]
 
-        from pipeline.results.rows import Rows
+    @property
+    def tables(self) -> Mapping[str, "pyarrow.dataset.Dataset"]:
+        """The tables of its regions, objects and instances, by those names. Each is checked when it is asked for."""
+        from pipeline.results.rows import Tables
 
-        path = REGIONS.table_path(self.path)
-        if self.record.regions is None:
-            raise UserError(f"{self.path} has no {path.name}")
-        rows = Rows(path, files=self.files)
-        if damage := damage_in(rows.parts):
-            raise damage[0]
-        if self.files.checksums is None and len(rows) != self.record.regions:
-            raise DamagedError(path, f"missing a part: it has {len(rows):,} of its {self.record.regions:,} rows")
-        return pyarrow.dataset.dataset([str(part.path) for part in rows.parts], format="parquet")
+        counts = {name: getattr(self.record, name) for name in self.layers if LAYERS[name].numbered}
+        return Tables(self.files, counts)
 
     def source(self, level: int | None = None) -> Image:
         """Open the input as the run read it, without its `mask`; or with `level`, the whole of that pyramid level."""
         config = InputConfig.model_validate(self.record.config["input"])
-        return open_image(config if level is None else config.model_copy(update={"level": level, "roi": None}))
+        whole = {"level": level, "resolution": None, "roi": None}
+        return open_image(config if level is None else config.model_copy(update=whole))

@@ -1,17 +1,21 @@
-"""Read the numbers of the region table by label, a part at a time."""
+"""Read the table of a numbered layer: as a dataset, or by label and a part at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline.base.errors import DamagedError, UserError
-from pipeline.results.manifest import Manifest, StoredFile
+from pipeline.results.layers import LAYERS
+from pipeline.results.manifest import Manifest, StoredFile, damage_in
 from pipeline.results.table import list_parts, read_part
+
+if TYPE_CHECKING:
+    import pyarrow.dataset
 
 
 class Rows:
@@ -34,12 +38,17 @@ class Rows:
     def _firsts(self) -> np.ndarray:
         return np.cumsum([1, *self._each(lambda part: _metadata(part).num_rows, self.parts)])
 
+    def indexed(self) -> Self:
+        """Itself, once it knows which part holds which labels. Copies that travel to tasks then know it too."""
+        len(self)
+        return self
+
     def take(self, labels: np.ndarray, names: Sequence[str]) -> dict[str, np.ndarray]:
         """Columns for labels that are in ascending order."""
         labels, firsts = labels.astype(np.int64), self._firsts
         ends = np.searchsorted(labels, firsts)
         if ends[-1] < len(labels):
-            raise UserError(f"{self._table} is damaged: it has no row for region {labels[-1]}")
+            raise UserError(f"{self._table} is damaged: it has no row for the label {labels[-1]}")
         out = {name: np.empty(len(labels), self.dtypes[name]) for name in names}
 
         def fill(index: int) -> None:
@@ -49,6 +58,39 @@ class Rows:
 
         list(self._each(fill, np.flatnonzero(np.diff(ends))))
         return out
+
+
+class Tables(Mapping[str, "pyarrow.dataset.Dataset"]):
+    """The tables of a result. `counts` has the number of rows of each."""
+
+    def __init__(self, files: Manifest, counts: dict[str, int]) -> None:
+        self._files, self._counts = files, counts
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._counts)
+
+    def __len__(self) -> int:
+        return len(self._counts)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._counts
+
+    def __getitem__(self, name: str) -> "pyarrow.dataset.Dataset":
+        import pyarrow.dataset  # it is slow to import
+
+        if name not in self:
+            raise _NoTableError(f"{self._files.root} has no table {name}; it has {', '.join(self) or 'none'}")
+        path = LAYERS[name].table_path(self._files.root)
+        rows = Rows(path, files=self._files)
+        if damage := damage_in(rows.parts):
+            raise damage[0]
+        if self._files.checksums is None and len(rows) != self._counts[name]:
+            raise DamagedError(path, f"missing a part: it has {len(rows):,} of its {self._counts[name]:,} rows")
+        return pyarrow.dataset.dataset([str(part.path) for part in rows.parts], format="parquet")
+
+
+class _NoTableError(UserError, KeyError):
+    __str__ = UserError.__str__
 
 
 def _metadata(part: StoredFile) -> pq.FileMetaData:

@@ -1,6 +1,8 @@
 """Scratch: the folder in which each task leaves its piece. A task is finished if its piece is there and intact."""
 
+import fnmatch
 import os
+import shutil
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -45,6 +47,15 @@ class Scratch:
         """The tasks for which there is a file, in order."""
         folder = self.folder(key)
         return sorted(index for group in self._numbers(folder) for index in self._numbers(folder / str(group)))
+
+    def keys(self, pattern: str, lineage: str) -> list[str]:
+        """The keys that match a glob pattern, and have a folder of this lineage."""
+        return [name.rpartition("-")[0] for name in fnmatch.filter(os.listdir(self.root), f"{pattern}-{lineage}")]
+
+    def remove(self, key: str) -> None:
+        """Delete a key's pieces, as far as it can: a late task may still be writing there."""
+        shutil.rmtree(self.folder(key), ignore_errors=True)
+        del self.lineages[key]
 
     def _numbers(self, folder: Path) -> list[int]:
         make_folders(self.root, folder)

@@ -27,14 +27,15 @@ class Segmentation:
         """The files of its table, in label order."""
         from pipeline.results.table import list_parts  # pyarrow is slow to import
 
-        return list_parts(self.table or self.layer.table_path(self.folder), self._files)
+        return list_parts(self.table or self.layer.table_path(self.folder), self.files)
 
     def read(self, box: Box) -> np.ndarray:
         """The labels of a box, as (z, y, x)."""
-        return LayerReader(self.layer.path(self.folder), files=self._files).read(box)
+        return LayerReader(self.layer.path(self.folder), files=self.files).read(box)
 
     @property
-    def _files(self) -> Manifest:
+    def files(self) -> Manifest:
+        """Those of its result."""
         if self.manifest is not None:
             return self.manifest
         state = StoredFile(self.folder / SUMMARY, None).checked().stat()

@@ -1,4 +1,4 @@
-"""The region table: a folder of Parquet parts, which pyarrow reads as one table in label order."""
+"""A table: a folder of Parquet parts, which pyarrow reads as one table in label order."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from pipeline.base.errors import DamagedError, UserError
 from pipeline.results.manifest import Manifest, OutputWriter, StoredFile
 
-_ASSIGNED = ("cluster", "class", "class_name")
+ASSIGNED = ("cluster", "class", "class_name")  # the columns that k-means and the SVM add
 
 
 def part_name(index: int) -> str:
@@ -48,13 +48,13 @@ def list_parts(folder: Path, files: Manifest | None = None) -> list[StoredFile]:
     return parts
 
 
-def read_part(part: StoredFile | Path, columns: Sequence[str] | None = None) -> dict[str, np.ndarray]:
+def read_part(part: StoredFile, columns: Sequence[str] | None = None) -> dict[str, np.ndarray]:
     """Some columns of a part; by default all but those that k-means and the SVM added."""
-    path = part.checked() if isinstance(part, StoredFile) else part
+    path = part.checked()
     try:
         with pq.ParquetFile(path) as file:
             table = file.read(
-                columns or [name for name in file.schema.names if name not in _ASSIGNED], use_threads=False
+                columns or [name for name in file.schema.names if name not in ASSIGNED], use_threads=False
             )
     except (OSError, pa.ArrowException) as error:
         raise UserError(f"cannot read {path}: {error}") from error

@@ -28,7 +28,8 @@ class MaskedImage(Image):
         if isinstance(mask, Glass):
             self._keep = lambda box, look: mask.tissue(self, box, look)
         elif isinstance(mask, Threshold):
-            self._keep = _threshold(mask, self.channel_index("mask.channel", mask.channel))
+            channel = self.channel_index("mask.channel", mask.channel)
+            self._keep = lambda box, look: within_bounds(mask, look(box, [channel]))
         elif is_shapes(mask):
             from pipeline.sources.shapes import read_shapes
 
@@ -63,14 +64,11 @@ class MaskedImage(Image):
         return with_validity(values, [keep] if pixels.valid is None else [keep, pixels.valid[inner]])
 
 
-def _threshold(bounds: Threshold, channel: int) -> Keep:
-    def keep(box: Box, look: Look) -> np.ndarray:
-        pixels = look(box, [channel])
-        kept = np.ones(box.shape, bool) if pixels.valid is None else pixels.valid.copy()
-        with np.errstate(over="ignore"):
-            for compare, bound in ((np.greater, bounds.above), (np.less, bounds.below)):
-                if bound is not None:
-                    kept &= compare(pixels.values[..., 0], bound)
-        return kept
-
-    return keep
+def within_bounds(bounds: Threshold, pixels: Pixels) -> np.ndarray:
+    """Which pixels of one channel are valid, and strictly between the bounds."""
+    kept = np.ones(pixels.values.shape[:3], bool) if pixels.valid is None else pixels.valid.copy()
+    with np.errstate(over="ignore"):
+        for compare, bound in ((np.greater, bounds.above), (np.less, bounds.below)):
+            if bound is not None:
+                kept &= compare(pixels.values[..., 0], bound)
+    return kept

@@ -1,4 +1,4 @@
-"""Give regions their clusters and classes: as columns of the table, and as look-up tables that paint the layers."""
+"""Give regions or objects their clusters and classes: as columns of their table, and as layers."""
 
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -13,10 +13,10 @@ from pipeline.results.manifest import OutputWriter, StoredFile
 from pipeline.results.record import KMeansRecord, SvmRecord
 from pipeline.results.table import names_column, read_part, write_part
 from pipeline.results.tally import Tally
-from pipeline.stages.kmeans import cluster_regions, tally_of
+from pipeline.stages.kmeans import cluster_rows, tally_of
 from pipeline.stages.kmeans.points import cluster_dtype, clusters_of
 from pipeline.stages.layers import NumberedLayer, paint_chunks
-from pipeline.stages.lookup import Lookup, by_label, read_looked_up
+from pipeline.stages.lookup import Lookup, by_label, read_relabelled
 from pipeline.stages.runner import StageRunner, TaskContext
 
 if TYPE_CHECKING:
@@ -24,24 +24,24 @@ if TYPE_CHECKING:
 
 
 def assign(
-    runner: StageRunner, regions: NumberedLayer, kmeans: KMeansConfig | None, model: "StoredModel | None"
+    runner: StageRunner, numbered: NumberedLayer, kmeans: KMeansConfig | None, model: "StoredModel | None"
 ) -> tuple[KMeansRecord | None, SvmRecord | None]:
-    """Run k-means and the SVM over regions, where they are given, and write the result's table from theirs."""
-    stored, parts = regions.stored, regions.stored.parts
-    clusters, classes = cluster_regions(runner, kmeans, parts, regions.count) if kmeans else None, None
+    """Run k-means and the SVM over a layer's rows, where they are given, and write its final table."""
+    stored, parts = numbered.stored, numbered.stored.parts
+    clusters, classes = cluster_rows(runner, kmeans, parts, numbered.count) if kmeans else None, None
     task = partial(_assign, layer=stored.layer, parts=parts, clusters=bool(kmeans), model=model)
-    assigned = runner.complete("assign", task, len(parts)).facts
+    assigned = runner.complete("assign", task, len(parts), key=_key(stored.layer)).facts
     with runner.timed("gather"):
         firsts = np.cumsum([1, *(facts["rows"] for facts in assigned)])
         areas = np.sum([facts["areas"] for facts in assigned], axis=0)
-    if Tally.total(facts["tally"] for facts in assigned) != regions.tally:
+    if Tally.total(facts["tally"] for facts in assigned) != numbered.tally:
         raise UserError(
             f"{stored.layer.path(stored.folder)} does not agree with its table: a file of one is missing or damaged"
         )
 
     def paint(layer: Layer, dtype: np.dtype, expected: Tally) -> None:
-        lookup = Lookup("assign", layer.noun, dtype.name, firsts)
-        read = partial(read_looked_up, open_chunks=regions.open_chunks, lookup=lookup)
+        lookup = Lookup(_key(stored.layer), layer.noun, dtype.name, firsts)
+        read = partial(read_relabelled, open_chunks=numbered.open_chunks, relabel=lookup.take, dtype=dtype.name)
         paint_chunks(runner, layer, dtype.name, read, expected)
 
     if kmeans and clusters:
@@ -51,6 +51,10 @@ def assign(
         paint(CLASSES, loaded.values.dtype, Tally.of(loaded.values, areas))
         classes = loaded.with_areas(runner.context.plan.image, areas)
     return clusters, classes
+
+
+def _key(layer: Layer) -> str:
+    return f"{layer.name}.assign"
 
 
 def _assign(
@@ -74,4 +78,4 @@ def _assign(
     write_part(outputs, layer.table_path(context.folder) / parts[index].path.name, table)
     arrays = {name: by_label(int(labels[0]) if len(labels) else 1, values) for name, values in found.items()}
     facts: dict[str, Any] = {"rows": len(labels), "areas": areas, "tally": Tally.of(labels, table["size"])}
-    context.scratch.write("assign", index, arrays, files=outputs.written, **facts)
+    context.scratch.write(_key(layer), index, arrays, files=outputs.written, **facts)

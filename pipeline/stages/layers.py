@@ -31,7 +31,7 @@ class NumberedLayer:
 
     stored: Segmentation
     count: int
-    tally: Tally  # of its pixels
+    tally: Tally | None  # of its pixels, unless its files were copied as they are
     open_chunks: OpenChunks
 
 

@@ -1,6 +1,7 @@
 """A value for each label, stored across the pieces of a stage and read only where it is needed."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,8 @@ from pipeline.stages.layers import OpenChunks
 from pipeline.stages.runner import TaskContext
 
 _BITS = 15  # a section has the labels that agree but for their last so many bits
+
+Relabel = Callable[[TaskContext, np.ndarray], np.ndarray]  # gives the value of each label, and 0 for the label 0
 
 
 def by_label(first: int, values: np.ndarray) -> Sections:
@@ -43,6 +46,9 @@ class Lookup:
         return table[(np.cumsum(needed) - 1)[sections], labels & 2**_BITS - 1]
 
 
-def read_looked_up(context: TaskContext, block: Box, open_chunks: OpenChunks, lookup: Lookup) -> list[LabelledChunk]:
+def read_relabelled(
+    context: TaskContext, block: Box, open_chunks: OpenChunks, relabel: Relabel, dtype: str
+) -> list[LabelledChunk]:
     """The chunks of a numbered layer that meet a block, with each label's value in place of the label."""
-    return [dataclasses.replace(each, labels=lookup.take(context, each.labels)) for each in open_chunks(context, block)]
+    chunks = open_chunks(context, block)
+    return [dataclasses.replace(each, labels=relabel(context, each.labels).astype(dtype)) for each in chunks]

@@ -12,6 +12,7 @@ from functools import cache, lru_cache, partial
 import numpy as np
 
 from pipeline.algorithms.backend import Fragments
+from pipeline.algorithms.shapes import add_moments
 from pipeline.algorithms.sums import SumLayout
 from pipeline.base.geometry import ceil_div
 from pipeline.base.pieces import Arrays, Piece, Sections
@@ -54,7 +55,10 @@ class Reduction:
         arrays: Arrays = {}
         packed = {"starts": runs.starts, "values": runs.values, **images}
         if len(firsts):
-            found, on_face = faces(fragments, context.plan.chunks.box(index).shape, range(3 - self.axes, 3))
+            box = context.plan.chunks.box(index)
+            if self.layout.extended:
+                add_moments(runs, box, self.layout, sums)
+            found, on_face = faces(fragments, box.shape, range(3 - self.axes, 3))
             packed |= found
             by_stripe = Sections.grouped(firsts // self.stripes.pixels, firsts, sums)
             arrays = {"fragments": by_stripe, "face_firsts": firsts[on_face], "face_sums": sums[on_face], **packed}

@@ -5,9 +5,9 @@
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,8 @@ import numpy as np
 from pipeline.algorithms.backend import Fragments
 from pipeline.algorithms.run_lengths import LabelledChunk, RunLengths
 from pipeline.base.geometry import Box
-from pipeline.base.pieces import Arrays, Piece, Sections
+from pipeline.base.pieces import Arrays, Sections
+from pipeline.merge.faces import NO_FRAGMENT
 from pipeline.merge.join import replace_members
 from pipeline.merge.numbering import add_up, groups
 from pipeline.merge.slabs import slab_bytes
@@ -25,25 +26,45 @@ from pipeline.results.manifest import OutputWriter
 from pipeline.results.tally import Tally
 from pipeline.stages.layers import label_dtype
 from pipeline.stages.merging import Reduction, count_by_stripe, find_roots
-from pipeline.stages.runner import StageRunner, TaskContext
+from pipeline.stages.runner import StageRunner, Task, TaskContext
 
 
 @dataclass(frozen=True)
 class Table:
-    """Where the parts of a table go, and the function that turns sums of (column, region) into its columns."""
+    """Where the parts of a table go, and what gives its columns from some labels and their sums, (column, region)."""
 
     folder: Path
-    columns: Callable[[np.ndarray], dict[str, np.ndarray]]
+    columns: Callable[[np.ndarray, np.ndarray], dict[str, np.ndarray]]
 
 
-def reduce(runner: StageRunner, reduction: Reduction, table: Table | None) -> tuple[int, Tally]:
-    """Run the whole reduction. Returns the number of regions, and the tally of their table."""
+@dataclass(frozen=True)
+class Numbering:
+    """The outcome of a reduction."""
+
+    firsts: np.ndarray  # the first label of each slab, and one past the last label
+    tally: Tally
+    fragments: np.ndarray  # for each chunk, its count of fragments and of runs
+
+    @property
+    def count(self) -> int:
+        return int(self.firsts[-1]) - 1
+
+
+def reduce(runner: StageRunner, reduction: Reduction, task: Task, tables: Sequence[Table]) -> Numbering:
+    """Run the task that stores each chunk's fragments, and then the whole reduction."""
+    chunks = runner.context.plan.chunks
+    stored = runner.complete(reduction.stage, task, len(chunks), lambda index: chunks.box(index).size)
+    runner.note_reused(stored.reused)
     tree, key = find_roots(runner, reduction), reduction.key
     task = partial(_plan_slabs, reduction=reduction, tree=tree)
     [slabs] = runner.complete("number", task, 1, key=key("slabs"), here=True).facts
-    task, size = partial(_number, reduction=reduction, table=table), slab_bytes(slabs["most"], reduction.layout.width)
-    numbered = runner.complete("number", task, slabs["count"], key=key("number"), task_bytes=size)
-    return slabs["regions"], Tally.total(facts["tally"] for facts in numbered.facts)
+    task, size = partial(_number, reduction=reduction, tables=tables), slab_bytes(slabs["most"], reduction.layout.width)
+    numbered = runner.complete("number", task, slabs["count"], key=key("number"), task_bytes=size).facts
+    return Numbering(
+        np.cumsum([1, *(facts["regions"] for facts in numbered)]),
+        Tally.total(facts["tally"] for facts in numbered),
+        np.array([[facts["fragments"], facts["runs"]] for facts in stored.facts]),
+    )
 
 
 def _plan_slabs(context: TaskContext, _: int, reduction: Reduction, tree: MergeTree) -> None:
@@ -67,8 +88,8 @@ def _plan_slabs(context: TaskContext, _: int, reduction: Reduction, tree: MergeT
     context.scratch.write(reduction.key("slabs"), 0, arrays, **facts)
 
 
-def _number(context: TaskContext, slab: int, reduction: Reduction, table: Table | None) -> None:
-    """A task: one slab's labels by chunk, and its part of the table."""
+def _number(context: TaskContext, slab: int, reduction: Reduction, tables: Sequence[Table]) -> None:
+    """A task: one slab's labels by chunk, and its part of each table."""
     slabs, chunks = reduction.open(context, "slabs"), context.plan.chunks
     tree, (start, stop) = MergeTree(chunks, slabs["tree"]), slabs["edges"][slab : slab + 2].tolist()
     box, leaves = reduction.stripes.box(start, stop, chunks.shape), slabs.rows("leaves", slab, slab + 1)[0].tolist()
@@ -92,40 +113,63 @@ def _number(context: TaskContext, slab: int, reduction: Reduction, table: Table 
     of_members = (reduction.open(context, "roots", leaf).rows("sums", start, stop) for leaf in leaves)
     all_rows = itertools.chain(map(rows.pop, owners.tolist()), of_members)
     sums = add_up(regions, all_rows, reduction.layout.width, reduction.columns)
-    in_order, outputs = (
-        np.arange(before + 1, before + 1 + len(regions), dtype=labels.dtype),
-        OutputWriter(context.folder),
-    )
-    if table:
+    reduction.layout.carry(sums)
+    in_order = np.arange(before + 1, before + 1 + len(regions), dtype=labels.dtype)
+    outputs = OutputWriter(context.folder)
+    for table in tables:
         from pipeline.results.table import part_name, write_part  # pyarrow is slow to import
 
-        write_part(outputs, table.folder / part_name(slab), {"label": in_order, **table.columns(sums)})
+        write_part(outputs, table.folder / part_name(slab), table.columns(in_order, sums))
+    facts: dict[str, Any] = {"files": outputs.written, "regions": len(regions), "tally": Tally.of(in_order, sums[0])}
     arrays = {"labels": Sections(owners, np.cumsum(counts), roots, labels)}
-    context.scratch.write(
-        reduction.key("number"), slab, arrays, files=outputs.written, tally=Tally.of(in_order, sums[0])
-    )
+    context.scratch.write(reduction.key("number"), slab, arrays, **facts)
+
+
+class Labels:
+    """The labels that a finished reduction gives the fragments, as a task reads them."""
+
+    def __init__(self, context: TaskContext, reduction: Reduction) -> None:
+        self._context, self._reduction, self._chunks = context, reduction, context.plan.chunks
+        self._open = lru_cache(16)(partial(reduction.open, context))
+        self._slabs = slabs = self._open("slabs")
+        self._tree, self._edges = MergeTree(self._chunks, slabs["tree"]), slabs["edges"]
+        self._dtype = label_dtype(slabs.facts["regions"])
+
+    @property
+    def firsts(self) -> np.ndarray:
+        """As in `Numbering`."""
+        return self._slabs["before"] + 1
+
+    def chunk(self, index: int) -> LabelledChunk:
+        """A chunk, with the label of each fragment."""
+        box, piece = self._chunks.box(index), self._context.scratch.open(self._reduction.stage, index)
+        if "fragments" not in piece:
+            runs = Fragments.masked(box.shape, self._reduction.layout).runs
+            return LabelledChunk(box, runs, np.zeros(1, self._dtype))
+        labels = self._labels_of(index, *piece.rows("fragments", arrays=slice(1)))
+        return LabelledChunk(box, RunLengths(piece["starts"], piece["values"]), np.pad(labels, (1, 0)))
+
+    def first_layer(self, index: int, axis: int) -> np.ndarray:
+        """The labels at a chunk's start along an axis."""
+        piece = self._context.scratch.open(self._reduction.stage, index)
+        if f"first_{axis}" not in piece:
+            whole = self.chunk(index)
+            return whole.labels[whole.runs.read(Box.of(whole.box.shape).section(axis, 0))]
+        names, places = np.unique(piece[f"first_{axis}"], return_inverse=True)
+        labels = self._labels_of(index, names[names != NO_FRAGMENT])
+        return np.pad(labels, (len(names) - len(labels), 0))[places]
+
+    def _labels_of(self, chunk: int, names: np.ndarray) -> np.ndarray:
+        """The labels of some fragments of a chunk. It changes `names` to their roots."""
+        leaf, labels = int(self._tree.holding(np.array([chunk]))[0]), np.empty(len(names), self._dtype)
+        replace_members(names, *self._open("roots", leaf).rows("by_chunk", chunk, chunk + 1))
+        for slab, in_slab in groups(self._edges.searchsorted(names // self._reduction.stripes.pixels, "right") - 1):
+            for owner, places in groups(self._chunks.cells_of(names[in_slab])):
+                roots, numbers = self._open("number", slab).rows("labels", owner, owner + 1)
+                labels[in_slab[places]] = numbers[roots.searchsorted(names[in_slab[places]])]
+        return labels
 
 
 def read_chunks(context: TaskContext, block: Box, reduction: Reduction) -> list[LabelledChunk]:
     """The chunks that meet a block, with the label of each fragment."""
-    slabs, chunks = reduction.open(context, "slabs"), context.plan.chunks
-    tree, edges, dtype = MergeTree(chunks, slabs["tree"]), slabs["edges"], label_dtype(slabs.facts["regions"])
-
-    def labels_of(chunk: int, piece: Piece) -> np.ndarray:
-        (roots,), leaf = piece.rows("fragments", arrays=slice(1)), int(tree.holding(np.array([chunk]))[0])
-        replace_members(roots, *reduction.open(context, "roots", leaf).rows("by_chunk", chunk, chunk + 1))
-        labels = np.zeros(len(roots) + 1, dtype)
-        for slab, in_slab in groups(edges.searchsorted(roots // reduction.stripes.pixels, "right") - 1):
-            numbered = reduction.open(context, "number", slab)
-            for owner, places in groups(chunks.cells_of(roots[in_slab])):
-                names, numbers = numbered.rows("labels", owner, owner + 1)
-                labels[1 + in_slab[places]] = numbers[names.searchsorted(roots[in_slab[places]])]
-        return labels
-
-    def read(chunk: int) -> LabelledChunk:
-        box, piece = chunks.box(chunk), context.scratch.open(reduction.stage, chunk)
-        if "fragments" not in piece:
-            return LabelledChunk(box, Fragments.masked(box.shape, reduction.layout).runs, np.zeros(1, dtype))
-        return LabelledChunk(box, RunLengths(piece["starts"], piece["values"]), labels_of(chunk, piece))
-
-    return list(map(read, chunks.overlapping(block)))
+    return list(map(Labels(context, reduction).chunk, context.plan.chunks.overlapping(block)))

@@ -6,8 +6,9 @@
 """
 
 import logging
+from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,42 +21,54 @@ from pipeline.plan import Plan
 from pipeline.results.layers import FILTERED, INTERIM, REGIONS
 from pipeline.results.omezarr import ReadBox
 from pipeline.results.segmentation import Segmentation
-from pipeline.results.tally import Tally
 from pipeline.stages import numbering
-from pipeline.stages.layers import NumberedLayer, assembler, label_dtype, paint, paint_chunks, read_painted
+from pipeline.stages.layers import NumberedLayer, assembler, label_dtype, paint, paint_chunks
 from pipeline.stages.merging import Reduction
 from pipeline.stages.runner import StageRunner, TaskContext
+
+if TYPE_CHECKING:
+    from pipeline.results.hierarchy import Hierarchy
 
 log = logging.getLogger(__name__)
 
 
-def make_regions(runner: StageRunner, keep_filtered: bool, table_is_final: bool) -> NumberedLayer:
-    """All three steps. A table that is not final, since more columns will follow, is kept out of the result."""
-    folder = runner.context.folder
+def make_regions(
+    runner: StageRunner, keep_filtered: bool, table_is_final: bool
+) -> tuple[NumberedLayer, "Hierarchy | None"]:
+    """All three steps, and the hierarchy if the plan has objects.
+
+    A table that is not final, since more columns will follow, is kept out of the result.
+    """
+    folder, spec = runner.context.folder, _spec(runner.context.plan)
     table = REGIONS.table_path(folder if table_is_final else folder / INTERIM)
-    count, tally = _find_regions(runner, keep_filtered, table)
-    if not count:
+    numbered, hierarchy = find_regions(runner, keep_filtered, [numbering.Table(table, partial(_columns, spec=spec))])
+    if not numbered.count:
         log.warning("every pixel is masked, so there are no regions")
     open_chunks = partial(numbering.read_chunks, reduction=reduction_of(runner.context.plan))
-    paint_chunks(runner, REGIONS, label_dtype(count), open_chunks, tally)
+    paint_chunks(runner, REGIONS, label_dtype(numbered.count), open_chunks, numbered.tally)
     if keep_filtered:
         paint(runner, FILTERED, runner.context.plan.image.dtype, _read_filtered)
     stored = Segmentation(folder, REGIONS, table, runner.manifest(REGIONS.path(folder), table))
-    return NumberedLayer(stored, count, tally, open_chunks)
+    return NumberedLayer(stored, numbered.count, numbered.tally, open_chunks), hierarchy
 
 
-def find_regions(runner: StageRunner) -> int:
-    """Steps 1 and 2, with no table. Returns the number of regions."""
-    return _find_regions(runner, False, None)[0]
+def find_regions(
+    runner: StageRunner, keep_filtered: bool = False, tables: Sequence[numbering.Table] = ()
+) -> tuple[numbering.Numbering, "Hierarchy | None"]:
+    """Steps 1 and 2, and the hierarchy if the plan has objects."""
+    reduction, task = reduction_of(runner.context.plan), partial(_segment, keep_filtered=keep_filtered)
+    if runner.context.plan.objects:
+        from pipeline.stages.objects import reduce_and_merge  # only a run with objects loads it
+
+        numbered, hierarchy = reduce_and_merge(runner, reduction, task, tables)
+    else:
+        numbered, hierarchy = numbering.reduce(runner, reduction, task, tables), None
+    runner.fragments = numbered.fragments
+    return numbered, hierarchy
 
 
-def _find_regions(runner: StageRunner, keep_filtered: bool, table: Path | None) -> tuple[int, Tally]:
-    plan, task = runner.context.plan, partial(_segment, keep_filtered=keep_filtered)
-    segmented = runner.complete("segment", task, len(plan.chunks), lambda index: plan.chunks.box(index).size)
-    runner.note_reused(segmented.reused)
-    runner.fragments = np.array([[facts["fragments"], facts["runs"]] for facts in segmented.facts])
-    columns = partial(_spec(plan).layout.columns, steps_per_unit=_spec(plan).features.steps_per_unit)
-    return numbering.reduce(runner, reduction_of(plan), numbering.Table(table, columns) if table else None)
+def _columns(labels: np.ndarray, sums: np.ndarray, spec: RegionSpec) -> dict[str, np.ndarray]:
+    return {"label": labels, **spec.layout.columns(sums, spec.features.steps_per_unit)}
 
 
 def reduction_of(plan: Plan) -> Reduction:
@@ -64,11 +77,6 @@ def reduction_of(plan: Plan) -> Reduction:
     return Reduction(
         "segment", spec.meanshift.axes, spec.layout, Stripes.of(spec.layout.width, spec.meanshift.min_size)
     )
-
-
-def read_labels(context: TaskContext, block: Box) -> ReadBox:
-    """A reader of the regions' labels within a block."""
-    return read_painted(context, block, partial(numbering.read_chunks, reduction=reduction_of(context.plan)))
 
 
 def _spec(plan: Plan) -> RegionSpec:

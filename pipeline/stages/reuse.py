@@ -1,24 +1,115 @@
-"""`regions_from`: take over the regions of an earlier result. They are copied, so that the new result stands alone."""
+"""`regions_from`: take over the regions of an earlier result. They are copied, so that the new result stands alone.
+
+Objects need the regions' hierarchy. It is copied too, or where the earlier result has none, built from its labels and
+the image's pixels.
+"""
 
 from functools import partial
+from pathlib import Path
 
+import numpy as np
+
+from pipeline.algorithms.backend import Fragments
+from pipeline.algorithms.features import Pixels
 from pipeline.algorithms.run_lengths import LabelledChunk
-from pipeline.base.geometry import Box
-from pipeline.config import Config
-from pipeline.learning.reused import ReusedRegions
-from pipeline.results.layers import REGIONS
+from pipeline.base.errors import UserError
+from pipeline.base.geometry import Box, ceil_div, vec
+from pipeline.merge.slabs import Stripes
+from pipeline.results.hierarchy import Hierarchy
+from pipeline.results.layers import HIERARCHY, REGIONS
+from pipeline.results.manifest import OutputWriter
+from pipeline.results.result import Result
+from pipeline.results.rows import Rows
 from pipeline.results.segmentation import Segmentation
+from pipeline.results.table import ASSIGNED
+from pipeline.stages.components import label_components
 from pipeline.stages.layers import NumberedLayer, label_dtype, paint_chunks
+from pipeline.stages.merging import Reduction
+from pipeline.stages.objects import reduce_and_merge
 from pipeline.stages.runner import StageRunner, TaskContext
 
-
-def reuse_regions(runner: StageRunner, config: Config) -> NumberedLayer:
-    """Copy the labels. The table is copied when its rows get their clusters and classes."""
-    reused = ReusedRegions.open(config)
-    open_chunks = partial(_read_reused, regions=reused.segmentation)
-    tally = paint_chunks(runner, REGIONS, label_dtype(reused.regions), open_chunks)
-    return NumberedLayer(reused.segmentation, reused.regions, tally, open_chunks)
+_COPY_TASKS = 64
 
 
-def _read_reused(context: TaskContext, block: Box, regions: Segmentation) -> list[LabelledChunk]:
+def reuse_regions(
+    runner: StageRunner, folder: Path, table_is_final: bool
+) -> tuple[NumberedLayer, Hierarchy | None, bool]:
+    """Copy the labels, and the hierarchy if the plan has objects. Returns also whether the table has been copied.
+
+    A table that gains or loses columns is left for `assign` to copy.
+    """
+    earlier, regions = Result(folder), Segmentation(folder)
+    count, open_chunks = earlier.record.regions or 0, partial(read_stored, regions=regions)
+    rows = Rows(REGIONS.table_path(folder), files=earlier.files)
+    # A checksum proves that a file is as its run left it, and that run compared its layer with its table.
+    as_they_are = (
+        table_is_final
+        and earlier.files.checksums is not None
+        and earlier.record.config["output"]["ome_zarr"] == runner.ome_zarr
+        and earlier.record.image == runner.context.plan.image
+        and not set(ASSIGNED) & set(rows.dtypes)
+    )
+    has_hierarchy = runner.context.plan.objects and earlier.record.objects is not None
+    copied = [REGIONS.path(folder), REGIONS.table_path(folder)] if as_they_are else []
+    _copy(runner, earlier, [*copied, folder / HIERARCHY] if has_hierarchy else copied)
+    tally = None if as_they_are else paint_chunks(runner, REGIONS, label_dtype(count), open_chunks)
+
+    hierarchy = None
+    if has_hierarchy:
+        hierarchy = Hierarchy(runner.context.folder, runner.manifest(runner.context.folder / HIERARCHY))
+    elif spec := runner.context.plan.objects:
+        reduction = Reduction("relabel", spec.adjacency.axes, spec.layout, Stripes.of(spec.layout.width, 1))
+        task = partial(_relabel, regions=regions, reduction=reduction)
+        amend = partial(
+            _mode_sums, rows=rows.indexed(), channels=spec.layout.channels, steps=spec.features.steps_per_unit
+        )
+        numbered, hierarchy = reduce_and_merge(runner, reduction, task, [], amend)
+        if numbered.count != count or tally not in (None, numbered.tally):
+            raise UserError(
+                f"{REGIONS.path(folder)} does not agree with its table: a file of one is missing or damaged"
+            )
+    return NumberedLayer(regions, count, tally, open_chunks), hierarchy, as_they_are
+
+
+def read_stored(context: TaskContext, block: Box, regions: Segmentation) -> list[LabelledChunk]:
+    """A block of a stored layer, as one chunk."""
     return [LabelledChunk.encode(regions.read(block), block)]
+
+
+def _copy(runner: StageRunner, earlier: Result, folders: list[Path]) -> None:
+    if files := [file for folder in folders for file in earlier.files.under(folder)]:
+        size = ceil_div(len(files), _COPY_TASKS)
+        task = partial(_copy_share, root=earlier.path, folders=folders, size=size)
+        runner.complete("copy", task, ceil_div(len(files), size))
+
+
+def _copy_share(context: TaskContext, index: int, root: Path, folders: list[Path], size: int) -> None:
+    outputs, files = OutputWriter(context.folder), Segmentation(root).files
+    for file in [file for folder in folders for file in files.under(folder)][index * size :][:size]:
+        outputs.copy(file, context.folder / file.path.relative_to(root))
+    context.scratch.write("copy", index, {}, files=outputs.written)
+
+
+def _relabel(context: TaskContext, index: int, regions: Segmentation, reduction: Reduction) -> None:
+    """A task: a chunk's fragments of the stored regions. Since a region is connected, the reduction finds it again."""
+    core, spec, axes = context.plan.chunks.box(index), context.plan.objects, range(3 - reduction.axes, 3)
+    assert spec is not None
+    window = Box(core.start, vec(stop + 1 for stop in core.stop)) & Box.of(context.plan.image.shape)
+    labels = np.pad(regions.read(window), [(0, 1 + a - b) for a, b in zip(core.shape, window.shape, strict=True)])
+    inner = Box.of(core.shape)
+    here = labels[inner.slices]
+    if here.any():
+        following = (labels[inner.shift(int(a == axis) for a in range(3)).slices] for axis in axes)
+        links = np.stack([(here == other) & (here != 0) for other in following], axis=-1).view(np.uint8)
+        pixels = Pixels(context.source.open().read(core).values, here != 0)
+        fragments = label_components(context, spec, core, pixels, links)
+    else:
+        fragments = Fragments.masked(core.shape, reduction.layout)
+    reduction.store(context, index, fragments)
+
+
+def _mode_sums(labels: np.ndarray, rows: Rows, channels: int, steps: float) -> dict[str, np.ndarray]:
+    """The sums of the filtered features, from their means in the earlier table."""
+    table = rows.take(labels, ["size", *(f"mode_{c}" for c in range(channels))])
+    size = table.pop("size")
+    return {name: np.rint(mode * steps * size).astype(np.int64) for name, mode in table.items()}

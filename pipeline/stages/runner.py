@@ -28,11 +28,17 @@ from pipeline.sources import Source
 class TaskContext:
     """All that a task knows of its run. It travels to the workers, so it holds names and plain data, never pixels."""
 
-    source: Source
+    _source: Source | None
     device: DeviceChoice
     scratch: Scratch
     folder: Path  # where the result's files are written
     _plan: Plan | None
+
+    @property
+    def source(self) -> Source:
+        """The run's input. Only tasks that work on a stored result alone can run without one."""
+        assert self._source is not None
+        return self._source
 
     @property
     def plan(self) -> Plan:
@@ -67,7 +73,7 @@ class StageRunner:
     def __init__(
         self,
         executor: Executor,
-        source: Source,
+        source: Source | None,
         folder: Path,
         plan: Plan | None = None,
         device: DeviceChoice = "cpu",
@@ -81,7 +87,7 @@ class StageRunner:
             (scratch := folder / ".scratch").mkdir(parents=True, exist_ok=True)
         self.executor: Executor = _Retrying(executor)
         self.context = TaskContext(source, device, Scratch(scratch), folder, plan)
-        self.ome_zarr, self._memory, self._run_id = ome_zarr, memory, run_id
+        self.ome_zarr, self.memory, self._run_id = ome_zarr, memory, run_id
         self.seconds: dict[str, float] = {}  # by stage
         self.reused_chunks: int | None = None
         self.fragments: np.ndarray | None = None  # after mean shift, each chunk's count of fragments and of runs
@@ -142,6 +148,15 @@ class StageRunner:
             self._receipts[scratch.folder(key)] = {index: receipt for index, receipt in found if receipt}
         return self._receipts[scratch.folder(key)]
 
+    def unchained_keys(self, pattern: str) -> list[str]:
+        """The keys that match a glob pattern, and have pieces that follow from the stages so far."""
+        return self.context.scratch.keys(pattern, self._lineage)
+
+    def discard(self, key: str) -> None:
+        """Delete the pieces of a stage that is not chained."""
+        self._receipts.pop(self.context.scratch.folder(key), None)
+        self.context.scratch.remove(key)
+
     def complete(
         self,
         stage: str,
@@ -151,16 +166,20 @@ class StageRunner:
         key: str | None = None,
         task_bytes: int = 0,
         here: bool = False,
+        chained: bool = True,
     ) -> Completed:
         """Run those of the tasks 0 to `count` that are not finished.
 
         Their pieces have the key `key`, by default the stage's. `pixels` weighs a task for the progress bar.
         `task_bytes` is the most memory that one takes, if that can be much. With `here` they run in this process.
+
+        A stage that is not `chained` leaves the lineage as it is, so a resumed run may skip it. Its pieces must follow
+        from its key and from the chained stages before it.
         """
         key = key or stage
         receipts = self.finished(key)
         unfinished = [index for index in range(count) if index not in receipts]
-        finish = partial(_finish, task=task, key=key, size=task_bytes, limit=self._memory)
+        finish = partial(_finish, task=task, key=key, size=task_bytes, limit=self.memory)
         if here:
             with self.timed(stage):
                 receipts |= {index: retry(finish, self.context, index) for index in unfinished}
@@ -168,7 +187,8 @@ class StageRunner:
             for index, receipt in self.each(stage, finish, unfinished, pixels):
                 receipts[index] = receipt
         checksums, facts = zip(*(receipts[index] for index in range(count)), strict=True)
-        self._lineage = _digest(self._lineage.encode() + np.array(checksums, "<u4").tobytes())
+        if chained:
+            self._lineage = _digest(self._lineage.encode() + np.array(checksums, "<u4").tobytes())
         for each in facts:
             self.files |= each.get("files", {})
         return Completed(list(facts), count - len(unfinished))

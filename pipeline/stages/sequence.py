@@ -1,6 +1,9 @@
 """Which stages a config asks for, and their order. Each is imported only if it runs, to save start-up time."""
 
+from pathlib import Path
+
 from pipeline.config import Config
+from pipeline.results.layers import OBJECTS, REGIONS
 from pipeline.results.record import ChunksRecord, Findings
 from pipeline.stages.layers import NumberedLayer
 from pipeline.stages.regions import make_regions
@@ -15,40 +18,58 @@ def run_stages(runner: StageRunner, config: Config) -> Findings:
 
         training = Training(runner, config)
         svm_over = training.over
-    is_assigned = "regions" in (kmeans_over, svm_over) or bool(config.regions_from)
-    regions = _regions(runner, config, table_is_final=not is_assigned)
-    model = training.finish(regions.stored if regions else None) if config.svm else None
+    layers, unfinished = _numbered_layers(runner, config, {str(kmeans_over), str(svm_over)})
+    model = training.finish(layers[svm_over].stored if svm_over in layers else None) if config.svm else None
 
     kmeans = svm = None
-    if regions and is_assigned:
+    for name in unfinished:
         from pipeline.stages.assign import assign
 
-        kmeans, svm = assign(
-            runner,
-            regions,
-            config.kmeans if kmeans_over == "regions" else None,
-            model if svm_over == "regions" else None,
-        )
+        asked = config.kmeans if kmeans_over == name else None, model if svm_over == name else None
+        clusters, classes = assign(runner, layers[name], *asked)
+        kmeans, svm = kmeans or clusters, svm or classes
     if config.kmeans and kmeans_over == "pixels":
         from pipeline.stages.kmeans import cluster_pixels
 
         kmeans = cluster_pixels(runner, config.kmeans)
     if model and svm_over == "pixels":
         svm = classify_pixels(runner, model)
+    counts = {name: layer.count for name, layer in layers.items()}
+    if config.instances:
+        from pipeline.stages.instances import make_instances
+
+        counts["instances"] = make_instances(runner, config.instances, svm).count
 
     chunk = list(plan.chunk[-plan.image.ndim :])
     return Findings(
-        regions=regions.count if regions else None,
+        regions=counts.get("regions"),
+        objects=counts.get("objects"),
+        instances=counts.get("instances"),
         chunks=ChunksRecord(total=len(plan.chunks), reused=runner.reused_chunks or 0, shape=chunk),
-        meanshift=plan.meanshift if config.learns else None,
+        meanshift=plan.meanshift if config.learns or config.objects else None,
         kmeans=kmeans,
         svm=svm,
     )
 
 
-def _regions(runner: StageRunner, config: Config, table_is_final: bool) -> NumberedLayer | None:
+def _numbered_layers(
+    runner: StageRunner, config: Config, assigned: set[str]
+) -> tuple[dict[str, NumberedLayer], list[str]]:
+    """The regions and objects by name, and the names of those whose final table `assign` still has to write."""
+    is_final = REGIONS.name not in assigned
     if config.regions_from:
         from pipeline.stages.reuse import reuse_regions
 
-        return reuse_regions(runner, config)
-    return make_regions(runner, config.output.filtered, table_is_final) if runner.context.plan.region_spec else None
+        regions, hierarchy, is_final = reuse_regions(runner, Path(config.inputs["regions_from"]), is_final)
+    elif runner.context.plan.region_spec:
+        regions, hierarchy = make_regions(runner, config.output.filtered, is_final)
+    else:
+        return {}, []
+    layers, unfinished = {REGIONS.name: regions}, [] if is_final else [REGIONS.name]
+    if hierarchy and config.objects:
+        from pipeline.stages.objects import make_objects
+
+        is_final = OBJECTS.name not in assigned
+        layers[OBJECTS.name] = make_objects(runner, hierarchy, config.objects.scale, regions.open_chunks, is_final)
+        unfinished += [] if is_final else [OBJECTS.name]
+    return layers, unfinished

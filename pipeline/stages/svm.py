@@ -15,11 +15,11 @@ from pipeline.base.geometry import Box, Grid, Vec, ceil_div, vec
 from pipeline.base.limits import MIN_CHUNK
 from pipeline.config import Config
 from pipeline.learning.model import FeatureSpec, Model
-from pipeline.results.layers import CLASSES
+from pipeline.plan.measures import class_value
+from pipeline.results.layers import CLASSES, MODEL
 from pipeline.results.manifest import OutputWriter, StoredFile
 from pipeline.results.omezarr import ReadBox
 from pipeline.results.record import SvmRecord
-from pipeline.results.result import MODEL
 from pipeline.results.segmentation import Segmentation
 from pipeline.results.tally import Tally
 from pipeline.stages.fitting import in_pieces
@@ -50,17 +50,23 @@ class Training:
     def __init__(self, runner: StageRunner, config: Config) -> None:
         assert config.svm is not None
         self._runner, self._svm, self._given = runner, config.svm, config.inputs.get("svm.model")
-        self.over = Model.load(self._given).spec.over if self._given else config.svm.over
-        if not self._given:
+        self._objects = config.objects
+        if self._given:
+            model = Model.load(self._given)
+            self.over, classes, values = model.spec.over, model.classes, model.values
+        else:
             from pipeline.learning import sample  # these load shapely and SciPy
             from pipeline.learning.annotations import Annotations
 
             with runner.timed("train"):
                 annotations = Annotations(config, runner.context.source)
                 self._sample = sample.draw_sample([annotations], config.svm, runner.executor)
+            self.over, classes, values = config.svm.over, self._sample.classes, self._sample.values
+        if config.instances and isinstance(config.instances.of, str | int):
+            class_value(config.instances.of, classes, values.tolist())
 
     def finish(self, regions: Segmentation | None) -> StoredModel:
-        """Leave model.npz in the result. `regions` are the run's, if it has any."""
+        """Leave model.npz in the result. `regions` are the run's regions or objects, if it is trained over those."""
         task = partial(self._write, regions=regions)
         [facts] = self._runner.complete("train", task, 1, key="model", here=True).facts
         return StoredModel(StoredFile(self._runner.context.folder / MODEL, facts["files"][MODEL]))
@@ -77,7 +83,9 @@ class Training:
     def _fit(self, context: TaskContext, regions: Segmentation | None) -> Model:
         from pipeline.learning import fit, sample  # `fit` loads scikit-learn
 
-        spec = FeatureSpec.of(self._svm, context.source.open(), context.plan.scaling, context.plan.meanshift)
+        spec = FeatureSpec.of(
+            self._svm, context.source.open(), context.plan.scaling, context.plan.meanshift, self._objects
+        )
         pixels = self._sample.rows["pixel"]
         features = sample.sample_features(pixels, context.source, spec, regions, self._runner.executor)
         return fit.train(self._sample, features, spec, self._svm)

@@ -148,6 +148,17 @@ def test_min_area_leaves_out_small_regions_and_patches(tmp_path):
         assert [int(row["label"]) for row in csv.DictReader(file)] == np.unique(labels * large)[1:].tolist()
 
 
+def test_sizes_may_have_a_unit(tmp_path, capsys):
+    folder = result_of(tmp_path, regions=regions_of(noise((40, 50))), facts={"pixel_size": (0.5, 0.5)})
+    in_pixels = export(folder, "a.geojson", "--min-area=4", "--min-hole=2", "--simplify=1").read_bytes()
+    assert (
+        export(folder, "a.geojson", "--min-area=1um2", "--min-hole=0.5 µm²", "--simplify=500nm").read_bytes()
+        == in_pixels
+    )
+    assert "needs an area" in refusal(capsys, folder, "b.geojson", "--min-area=1um")
+    assert "or have a unit" in refusal(capsys, folder, "b.geojson", "--min-area=big")
+
+
 def test_min_hole_fills_small_holes(tmp_path):
     labels = np.ones((10, 10), np.uint32)
     labels[1, 1], labels[4:6, 4:6] = 0, 0

@@ -18,7 +18,7 @@ from tests.support.forks import fork_server
 
 pytestmark = pytest.mark.xdist_group("chaos")
 
-ROUNDS = int(os.environ.get("SEAMFREE_CHAOS_ROUNDS", 14))
+ROUNDS = int(os.environ.get("SEAMFREE_CHAOS_ROUNDS", 16))
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +32,7 @@ def essence(folder):
     result = pipeline.Result(folder)
     assert problems_in(result) == []
     files = {name: each for name, each in result.summary["files"].items() if name != "report.html"}
-    return files, [result.summary.get(key) for key in ("regions", "kmeans", "svm")]
+    return files, [result.summary.get(key) for key in ("regions", "objects", "instances", "kmeans", "svm")]
 
 
 @pytest.fixture(scope="module")

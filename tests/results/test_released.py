@@ -17,6 +17,7 @@ from pipeline.results.record import FORMAT
 from tests.support.runs import config_for, table_of
 
 RELEASED = Path(__file__).parents[1] / "released"
+SECTIONS = ("features", "meanshift", "objects", "kmeans", "instances", "compute")
 
 
 @pytest.fixture(params=range(1, FORMAT + 1))
@@ -28,7 +29,9 @@ def stored(request, tmp_path):
 
 def check_whole(result, expected):
     found = {name: result.layer(name)[:] for name in result.layers}
-    found |= {f"table.{name}": column for name, column in table_of(result).items()}
+    for layer in result.tables:
+        start = "table" if layer == "regions" else layer
+        found |= {f"{start}.{name}": column for name, column in table_of(result, layer).items()}
     assert found.keys() == expected.keys()
     for name, values in found.items():
         assert np.array_equal(values, expected[name]), name
@@ -61,7 +64,7 @@ def test_overwrite_replaces_it_and_keeps_the_users_files(stored, tmp_path):
 
 def test_a_stored_model_and_stored_settings_give_the_stored_result(stored, tmp_path):
     settings = pipeline.Result(tmp_path / "result").summary["config"]
-    sections = {name: settings[name] for name in ("features", "meanshift", "kmeans", "compute")}
+    sections = {name: settings[name] for name in SECTIONS if name in settings}
     sections |= {"svm": {"model": str(tmp_path / "result" / "model.npz")}, "output": {"filtered": True}}
     check_whole(pipeline.run(config_for(tmp_path / "image.tif", tmp_path / "again", **sections)), stored)
 

@@ -212,6 +212,9 @@ def test_areas_are_on_the_ground(tmp_path, caplog, crs, step, y, square_metres, 
     image = image_of(writers.gdal(tmp_path / "a.tif", RGB[..., 0], crs=crs, transform=grid))
     assert 4096 * real_unit(image.info).pixel == pytest.approx(square_metres, rel=0.01)
     assert said in (found := warnings_in(caplog)) and bool(said) == bool(found)
+    if crs == "EPSG:3857":
+        areas = run(tmp_path / "a.tif", kmeans={"clusters": 2}).summary["kmeans"]["areas_mm2"]
+        assert sum(areas) == pytest.approx(square_metres * 1e6, rel=0.002)
 
 
 def test_areas_that_vary_or_need_the_extra_are_warned_of(tmp_path, caplog, without):

@@ -12,7 +12,6 @@ import zarr
 from PIL import Image as Picture
 
 import pipeline
-from pipeline.api.batch import for_one_image
 from pipeline.api.train import train
 from pipeline.base.errors import UserError
 from pipeline.cli import main
@@ -156,9 +155,11 @@ def model(tmp_path_factory):
 def test_a_model_asks_for_its_own_resolution(model):
     folder, truth = model
     config = stripes.config(folder, stem="b", svm={"model": folder / "model/model.npz"}, input={"roi": {"y": [9, 95]}})
-    config = for_one_image(load_config(config))
-    assert (config.input.resolution, config.input.roi) == ((0.5, 0.5), {"y": (4, 48)})
-    assert (pipeline.run(config).classes[:] == truth[4:]).mean() > 0.97
+    result = pipeline.run(config)
+    keys = result.summary["config"]["input"]
+    assert (keys["resolution"], keys["roi"]) == ([0.5, 0.5], {"y": [4, 48]})
+    assert (result.classes[:] == truth[4:]).mean() > 0.97
+    assert pipeline.run(config).summary == result.summary and result.source().info == result.record.image
     training = json.loads(np.load(folder / "model/model.npz")["training"].item())
     assert len(training["trained_on"]) == 2 and training["context"]["neighbourhoods"][1]["radii"] == [0, 2, 2]
 

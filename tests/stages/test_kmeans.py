@@ -95,7 +95,8 @@ def test_worker_processes_change_nothing(tmp_path, divided):
 
 
 @pytest.mark.parametrize(
-    ("case", "key"), [("colours", "colours"), ("colours", "centres"), ("stack", "centres"), ("regions", "assign")]
+    ("case", "key"),
+    [("colours", "colours"), ("colours", "centres"), ("stack", "centres"), ("regions", "regions.assign")],
 )
 def test_an_interrupted_run_resumes_to_the_same_result(tmp_path, small_sample, divided, case, key):
     make, sections, expected = CASES[case]

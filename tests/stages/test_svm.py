@@ -121,7 +121,7 @@ def test_earlier_regions_give_the_same_result_even_for_a_copied_image(tmp_path, 
     assert np.array_equal(clustered.clusters[:], 4 - earlier.classes[:])
 
 
-@pytest.mark.parametrize(("over", "key"), [("pixels", "classify"), ("regions", "assign")])
+@pytest.mark.parametrize(("over", "key"), [("pixels", "classify"), ("regions", "regions.assign")])
 def test_an_interrupted_run_resumes_to_the_same_result(tmp_path, trained, monkeypatch, over, key):
     annotated(tmp_path)
     monkeypatch.setattr(slabs, "_MOST_SUMS", 2000)

@@ -26,7 +26,7 @@ from pipeline.api import run as run_module
 from pipeline.cluster.executor import ThreadExecutor
 from pipeline.merge import slabs
 from pipeline.results import omezarr
-from pipeline.stages import kmeans
+from pipeline.stages import kmeans, runner
 from tests.support import nfs
 from tests.support.images import patches
 from tests.support.learning_runs import learning_config
@@ -41,6 +41,10 @@ JOBS = {
     "over regions": ("a.tif", SEGMENT | {"kmeans": {"clusters": 3, "over": "regions"}, "svm": {"over": "regions"}}),
     "over pixels": ("a.png", {"svm": {"scales": [2]}}),
     "reused": ("a.tif", {"regions_from": "mean shift", "svm": {"over": "regions"}}),
+    "objects": ("a.tif", SEGMENT | {"objects": {"scale": 60}, "kmeans": {"clusters": 2, "over": "objects"}}),
+    "new scale": ("a.tif", {"regions_from": "objects", "objects": {"scale": 200}}),
+    "new graph": ("a.tif", {"regions_from": "mean shift", "objects": {"scale": 30}}),
+    "instances": ("stack.tif", {"instances": {"of": {"above": 2000}, "diameter": 4, "min_size": 3}}),
 }
 
 
@@ -48,6 +52,8 @@ def shrink():
     """Make small images take the road of large ones: many shards, passes, slabs, leaves and groups."""
     omezarr.SHARDS, omezarr.TOP_SIDE = {2: (1, 32, 32), 3: (16, 16, 16)}, 2
     slabs._MOST_SUMS, kmeans._RESIDENT, kmeans._LEAST_GROUP = 400, 0, 500
+    image_run.reduction_budget = lambda _: 5000  # the hierarchy then starts in shards
+    runner.reserve = lambda *_: nullcontext()  # a late task runs inside another, and would wait for it
 
 
 def write_inputs(folder):
@@ -67,7 +73,12 @@ def config_of(job, inputs, output, seed=0, **compute):
         config["svm"] = config["svm"] | {"annotations": str(inputs / "marks.tif"), "samples": 40 - 30 * seed}
     if "regions_from" in config:
         config["regions_from"] = str(inputs / config["regions_from"])
-    for section, key in (("meanshift", "min_size"), ("kmeans", "clusters")):
+    for section, key in (
+        ("meanshift", "min_size"),
+        ("kmeans", "clusters"),
+        ("objects", "scale"),
+        ("instances", "min_size"),
+    ):
         if section in config:
             config[section] = config[section] | {key: config[section][key] + 5 * seed}
     return config

@@ -44,8 +44,8 @@ def run_on(image, folder, **sections):
     return pipeline.run(config_for(save(folder / "image.tif", image), folder / "out", **sections))
 
 
-def table_of(result):
-    table = result.table.to_table()
+def table_of(result, layer="regions"):
+    table = (result.table if layer == "regions" else result.tables[layer]).to_table()
     return {name: table[name].to_numpy() for name in table.column_names}
 
 

@@ -19,8 +19,9 @@ from pipeline.base.machine import allowed_cores
 from pipeline.cluster.executor import ThreadExecutor
 from pipeline.config import Config, load_config
 from pipeline.config.base import expand
+from pipeline.learning.reused import ReusedRegions
 from pipeline.plan import make_plan
-from pipeline.results.layers import CLUSTERS, REGIONS
+from pipeline.results.layers import INSTANCES, LAYERS, REGIONS, Layer
 from pipeline.results.legend import Category, legend
 from pipeline.results.omezarr_reader import LayerReader
 from pipeline.sources import FileSource
@@ -29,7 +30,8 @@ from pipeline.stages.runner import temporary_runner
 from pipeline.stages.sequence import run_stages
 
 MOST_PANELS = 64
-_SWEEPABLE = ("meanshift", "kmeans", "features", "mask", "input.channels")
+_SWEEPABLE = ("meanshift", "objects", "kmeans", "instances", "features", "mask", "input.channels")
+_SECTIONS = ("meanshift", "objects", "kmeans", "instances")  # in the order of their stages
 
 Sweep = tuple[str, Sequence[Any]]  # a dotted key and its values
 
@@ -41,7 +43,8 @@ class Panel:
     settings: list[str]  # as KEY=VALUE
     count: str  # such as "12 regions"
     labels: np.ndarray  # (z, y, x)
-    legend: dict[int, Category]  # of clusters; regions have none
+    legend: dict[int, Category]  # of clusters; numbered layers have none
+    unmasked: np.ndarray  # (z, y, x) of bool
 
 
 @dataclass(frozen=True)
@@ -63,19 +66,31 @@ def preview(config: Config, sweeps: Sequence[Sweep] = (), side: int | None = Non
     keys = [key for key, _ in sweeps]
     _check_sweeps(sweeps)
     data = {key: value for key, value in config.resolved().items() if key not in ("svm", "regions_from")}
-    if not {"meanshift", "kmeans"} & {*data, *(key.partition(".")[0] for key in keys)}:
-        raise UserError("preview shows mean shift or k-means, and the config has neither section")
+    if config.instances and isinstance(config.instances.of, str | int):
+        del data["instances"]  # they need the SVM
+    swept = {key.partition(".")[0] for key in keys}
+    layer = _layer_shown(set(data), swept)
+    if "objects" in {*data, *swept} and config.regions_from and not config.meanshift:
+        data["meanshift"] = ReusedRegions.open(for_one_image(config)).meanshift.model_dump()
     data["input"] |= {"path": expand(config.input.path)[0], "time": config.input.time_points(1)[0]}
     choices = [list(zip(keys, values, strict=True)) for values in itertools.product(*(v for _, v in sweeps))]
-    clusters = any(key.startswith("kmeans") for key in keys) or load_config(data, choices[0]).meanshift is None
-    if not clusters:
-        data.pop("kmeans", None)
+    for later in _SECTIONS[_SECTIONS.index(layer.asked_by or "meanshift") + 1 :]:
+        data.pop(later, None)
     image = FileSource.of(for_one_image(load_config(data, choices[0]))).open()
     box = choose_crop(image, side)
     fixed = [("input.roi", _roi(image, box)), ("output.filtered", False)]
     configs = [for_one_image(load_config(data, [*choice, *fixed])) for choice in choices]
     with ThreadPoolExecutor(allowed_cores()) as pool:
-        return Preview(image, box, list(pool.map(partial(_panel, clusters), configs, choices)))
+        return Preview(image, box, list(pool.map(partial(_panel, layer), configs, choices)))
+
+
+def _layer_shown(sections: set[str], swept: set[str]) -> Layer:
+    """That of the last stage that is swept. If none is, the objects, or else the layer of the first stage."""
+    wanted = [name for name in reversed(_SECTIONS) if name in swept - {"meanshift"}]
+    wanted += [name for name in ("objects", *_SECTIONS) if name in sections | swept]
+    if not wanted:
+        raise UserError("preview shows mean shift or k-means, or the instances of a threshold: the config has none")
+    return next((layer for layer in LAYERS.values() if layer.asked_by == wanted[0]), REGIONS)
 
 
 def _check_sweeps(sweeps: Sequence[Sweep]) -> None:
@@ -95,13 +110,15 @@ def _roi(image: Image, box: Box) -> dict[str, list[int]]:
     return {axis: [start, stop] for axis, start, stop in spans if axis in image.info.axes}
 
 
-def _panel(clusters: bool, config: Config, choice: list[tuple[str, Any]]) -> Panel:
-    source, layer = FileSource.of(config, quiet=True), CLUSTERS if clusters else REGIONS
+def _panel(layer: Layer, config: Config, choice: list[tuple[str, Any]]) -> Panel:
+    source = FileSource.of(config, quiet=True)
     plan = make_plan(config, source.open(), ThreadExecutor().hardware(config.compute.device))
     with temporary_runner(source, plan, config.compute.device) as runner:
         found = run_stages(runner, config)
         labels = LayerReader(layer.path(runner.context.folder)).read(Box.of(plan.image.shape))
     categories = legend(found, layer)
-    count = len(categories) if clusters else found.regions
+    count = getattr(found, layer.name) if layer.numbered else len(categories)
     settings = [f"{key}={json.dumps(value, separators=(',', ':'), ensure_ascii=False)}" for key, value in choice]
-    return Panel(settings, f"{count:,} {layer.noun if count == 1 else layer.name}", labels, categories)
+    valid = source.open().read(Box.of(plan.image.shape)).valid if layer == INSTANCES else labels != 0
+    unmasked = np.ones(labels.shape, bool) if valid is None else valid
+    return Panel(settings, f"{count:,} {layer.noun if count == 1 else layer.name}", labels, categories, unmasked)

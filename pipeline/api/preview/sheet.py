@@ -17,7 +17,7 @@ def contact_sheet(shown: Preview, columns: int) -> PIL.Image.Image:
     z = int(pictures.borders(panels[0].labels).sum(axis=(1, 2)).argmax())
     values = pictures.shown_values(shown.image, shown.box.section(0, shown.box.start[0] + z))[0]
     zoom = max(_SIDE // max(height, width), 1)
-    display = pictures.Display.fit(shown.image.info, [values[panels[0].labels[z] != 0]])
+    display = pictures.Display.fit(shown.image.info, [values[panels[0].unmasked[z]]])
     bare = display.picture(values).resize((width * zoom, height * zoom), PIL.Image.Resampling.NEAREST)
 
     caption = _LINE * (len(panels[0].settings) + 1) + 4
@@ -39,5 +39,10 @@ def contact_sheet(shown: Preview, columns: int) -> PIL.Image.Image:
     for number, panel in enumerate(panels):
         labels = panel.labels[z]
         drawn = pictures.categories(labels, panel.legend) if panel.legend else pictures.outlines(labels, zoom)
-        place(number // columns, 1 + number % columns, [*panel.settings, panel.count], [pictures.mask(labels), drawn])
+        place(
+            number // columns,
+            1 + number % columns,
+            [*panel.settings, panel.count],
+            [pictures.mask(panel.unmasked[z]), drawn],
+        )
     return sheet

@@ -15,7 +15,7 @@ def label_core(
     features: Features, filtered: np.ndarray, links: np.ndarray, boxes: ChunkBoxes, layout: SumLayout
 ) -> Fragments:
     """Label the core's fragments, and add up their pixels."""
-    core, inner = boxes.core, boxes.inner
+    core, inner, in_window = boxes.core, boxes.inner, boxes.core.within(boxes.window).slices
     labels, count = components(filtered[0], links, inner)
     runs = RunLengths.encode(labels.view(np.uint32))
 
@@ -25,12 +25,14 @@ def label_core(
         _add_channel(
             labels,
             filtered[c][inner.slices],
-            features.pixels[..., c][core.within(boxes.window).slices],
+            features.pixels[..., c][in_window],
             1 / grid,
             sums[:, layout.features_at + c],
             sums[:, layout.values_at + c * layout.value_limbs :][:, : layout.value_limbs],
             sums[:, layout.squares_at + c * layout.square_limbs :][:, : layout.square_limbs],
         )
+        if layout.extended:
+            _add_values(labels, features.values[c][in_window], sums[:, layout.unfiltered_at + c])
 
     flat_axes = 3 - links.shape[3]
     last_layers = [links[inner.section(axis, inner.stop[axis] - 1).slices] for axis in range(3)]
@@ -67,6 +69,15 @@ def _add_places(
                     sums[fragment, 1 + a] += (lowest + highest) * (stop - start) >> 1
                     sums[fragment, lowest_at + a] = lowest if new else min(lowest, sums[fragment, lowest_at + a])
                     sums[fragment, lowest_at + ndim + a] = max(highest, sums[fragment, lowest_at + ndim + a])
+
+
+@jit
+def _add_values(labels: np.ndarray, values: np.ndarray, sums: np.ndarray) -> None:
+    for z in range(labels.shape[0]):
+        for y in range(labels.shape[1]):
+            for x in range(labels.shape[2]):
+                if labels[z, y, x]:
+                    sums[np.uint64(labels[z, y, x] - 1)] += values[z, y, x]
 
 
 @jit

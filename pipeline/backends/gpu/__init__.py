@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from pipeline.backends.gpu import points
+from pipeline.backends.gpu import hierarchy, points
 from pipeline.backends.gpu.features import compute_features
 from pipeline.backends.gpu.filter import filter_features
 from pipeline.backends.gpu.labels import label_core
@@ -13,7 +13,7 @@ from pipeline.backends.gpu.runtime import Runtime
 
 
 class GpuBackend:
-    """`Backend` and `Packer` for a GPU. Its device arrays are `Buffer`s of a CUDA or OpenCL runtime."""
+    """`Backend`, `Packer` and `Merger` for a GPU. Its device arrays are `Buffer`s of a CUDA or OpenCL runtime."""
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
@@ -27,6 +27,8 @@ class GpuBackend:
         self.link = partial(find_links, runtime)
         self.label = partial(label_core, runtime)
         self.pack = partial(pack, runtime)
+        self.can_merge = partial(hierarchy.can_merge, runtime)
+        self.merge = partial(hierarchy.merge, runtime)
         self.nearest = partial(points.nearest, runtime)
         self.tally = partial(points.tally, runtime)
         self.pixel_features = partial(pixel_features, runtime)

@@ -17,7 +17,7 @@ def label_core(
     """Label the core's fragments, add up their pixels, and download the result."""
     core, inner = boxes.core, boxes.inner
     sizes = ("channels", "ndim", "value_limbs", "square_limbs", "width")
-    columns = ("features_at", "values_at", "squares_at", "lowest_at", "highest_at")
+    columns = ("features_at", "values_at", "squares_at", "unfiltered_at", "moments_at", "lowest_at", "highest_at")
     defines = {name.upper(): getattr(layout, name) for name in (*sizes, *columns)}
     defines |= {"WORD": WORD, "LIMB_BITS": LIMB_BITS}
     program = runtime.program("labels.cu", AXES=links.shape[3], PIXEL=c_type(features.pixels.dtype), **defines)
@@ -65,6 +65,7 @@ def label_core(
         extended=boxes.extended.shape,
         in_extended=inner.start,
         pixels=features.pixels,
+        unfiltered=features.values,
         window=boxes.window.shape,
         in_window=core.within(boxes.window).start,
         per_grid=per_grid,

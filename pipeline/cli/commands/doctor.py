@@ -8,7 +8,7 @@ from importlib import metadata
 from importlib.util import find_spec
 from typing import Any
 
-from pipeline.base.extras import EXTRAS, install_line
+from pipeline.base.extras import EXTRAS, install_line, missing_modules
 from pipeline.base.version import __version__
 
 _LIBRARIES = ("numpy", "numba", "dask", "distributed", "zarr", "tifffile", "imagecodecs", "pyarrow", "scikit-learn")
@@ -45,5 +45,5 @@ def _report() -> Iterator[str]:
     yield f"compute.device auto takes: {get_backend('auto').device.kind}"
     yield "schedulers: " + (", ".join(filter(shutil.which, ("sbatch", "qsub", "bsub"))) or "none")
     for name, extra in EXTRAS.items():
-        if not all(map(find_spec, extra.modules)):
+        if missing_modules(name):
             yield f"for {extra.purpose}: {install_line(name)}"

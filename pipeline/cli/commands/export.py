@@ -1,29 +1,41 @@
 """seamfree export"""
 
 import argparse
+import math
 import re
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pipeline.base.errors import UserError
 from pipeline.base.limits import MAX_PIXELS
-from pipeline.results.layers import LABEL_LAYERS, REGIONS
+from pipeline.results.layers import LABEL_LAYERS, OBJECTS, REGIONS
+
+if TYPE_CHECKING:
+    from pipeline.sources.image import ImageInfo
 
 
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "export",
         help="write a result for a viewer",
-        description="Write a layer of a result as outlines, pixels or rows.",
+        description="Write a layer of a result as outlines, pixels or rows. A SIZE or LENGTH is in pixels of the "
+        "result, or has a unit, as in 12um2.",
     )
     parser.add_argument("result", metavar="RESULT", help="the output folder of a run")
     parser.add_argument("--layer", choices=LABEL_LAYERS, default=REGIONS.name)
     add = parser.add_argument
     add("--to", required=True, metavar="FILE", help="a .geojson, .geojson.gz, .gpkg, .ome.tif, .tif or .csv")
+    add("--scale", type=float, help="with --layer objects: take the objects at this scale, from the stored hierarchy")
     add("--roi", help="a part, in level-0 pixels of the uncropped image, such as y=0:8000,x=2000:6000")
-    add("--min-area", type=int, default=0, metavar="PIXELS", help="leave out smaller regions, or patches of a class")
-    add("--min-hole", type=int, default=0, metavar="PIXELS", help="fill smaller holes in outlines")
-    add("--simplify", type=float, default=0, metavar="PIXELS", help="smooth away steps of about this size")
+    add(
+        "--min-area",
+        default="0",
+        metavar="SIZE",
+        help="leave out smaller regions, objects, instances, or patches of a class",
+    )
+    add("--min-hole", default="0", metavar="SIZE", help="fill smaller holes in outlines")
+    add("--simplify", default="0", metavar="LENGTH", help="smooth away steps of about this size")
     add("--split", action="store_true", help="write each connected patch as a feature of its own")
     add("--force", action="store_true", help="write more than a viewer is likely to load")
     parser.set_defaults(main=main)
@@ -33,13 +45,42 @@ def main(options: argparse.Namespace) -> None:
     from pipeline.export import Options, export
     from pipeline.results.result import Result
 
-    lengths = {name: getattr(options, name) for name in ("min_area", "min_hole", "simplify")}
-    for name, value in lengths.items():
-        if not 0 <= value <= MAX_PIXELS:
-            raise UserError(f"--{name.replace('_', '-')} should be from 0 to {MAX_PIXELS:,}, not {value}")
-    chosen = Options(_parse_roi(options.roi), **lengths, split=options.split, force=options.force)
+    result, layer = Result(options.result), LABEL_LAYERS[options.layer]
+    image = result.record.image
+    chosen = Options(
+        _parse_roi(options.roi),
+        min_area=round(_pixels("--min-area", options.min_area, image, image.axes if layer.numbered else "yx")),
+        min_hole=round(_pixels("--min-hole", options.min_hole, image, "yx")),
+        simplify=_pixels("--simplify", options.simplify, image, "x"),
+        split=options.split,
+        force=options.force,
+    )
     to = Path(options.to).expanduser()
-    print(f"{to}: {export(Result(options.result), LABEL_LAYERS[options.layer], to, chosen)}")
+    remake = None
+    if options.scale is not None:
+        if layer != OBJECTS:
+            raise UserError("--scale is for --layer objects")
+        if not 0 <= options.scale < math.inf:
+            raise UserError(f"--scale should be a number of 0 or more, not {options.scale}")
+        result.layer_folder(OBJECTS.name)
+        if options.scale != result.record.config["objects"]["scale"]:
+            from pipeline.api.rescale import objects_at
+
+            remake = partial(objects_at, result, options.scale)
+    print(f"{to}: {export(result, layer, to, chosen, remake)}")
+
+
+def _pixels(flag: str, text: str, image: "ImageInfo", axes: str) -> float:
+    from pipeline.config.units import quantity
+    from pipeline.sources.units import to_pixels
+
+    try:
+        value = float(text)
+    except ValueError:
+        value = to_pixels(flag, text, image, axes) if quantity(text).dimensions else -1
+    if not 0 <= value <= MAX_PIXELS:
+        raise UserError(f"{flag} should be from 0 to {MAX_PIXELS:,} pixels, or have a unit, not {text}")
+    return value
 
 
 def _parse_roi(text: str | None) -> dict[str, tuple[int, int]]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from pipeline.base.errors import UserError
 from pipeline.base.files import atomic_path
+from pipeline.base.guard import Guard
 from pipeline.cli.options import add_config_options, config_from
 
 
@@ -32,15 +33,19 @@ def main(options: argparse.Namespace) -> None:
     config = config_from(options)
     if options.size is not None and not 16 <= options.size <= 2048:
         raise UserError(f"--size should be from 16 to 2048, not {options.size}")
+    from pipeline.api.batch import configs_of
     from pipeline.api.preview import preview
     from pipeline.api.preview.sheet import contact_sheet
     from pipeline.config.load import parse_setting
+    from pipeline.results.inputs import Inputs
 
     logging.getLogger("pipeline").setLevel(logging.WARNING)  # every panel would report every stage
     sweeps = list(map(parse_setting, options.sweep))
     shown = preview(config, sweeps, options.size)
     sheet = contact_sheet(shown, len(sweeps[-1][1]) if len(sweeps) > 1 else min(len(shown.panels), 3))
     path = Path(config.output.path, "preview.png")
+    for member in configs_of(config, None):
+        Guard(Inputs.named_by(member).local).check(path, "choose another output.path")
     try:
         with atomic_path(path) as partial:
             sheet.save(partial, "png", compress_level=3)

@@ -48,7 +48,8 @@ def main(options: argparse.Namespace) -> int:
 def _line(result: "Result") -> str:
     """What a run found, in one line."""
     record = result.record
-    found = [f"{record.regions:,} regions"] if record.regions is not None else []
+    counts = {"regions": record.regions, "objects": record.objects, "instances": record.instances}
+    found = [f"{count:,} {name}" for name, count in counts.items() if count is not None]
     found += [f"{len(record.kmeans.centers)} clusters"] if record.kmeans else []
     found += [f"{len(record.svm.classes)} classes"] if record.svm else []
     megapixels, seconds = math.prod(record.image.shape) / 1e6, record.seconds["total"]

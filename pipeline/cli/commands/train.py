@@ -20,7 +20,7 @@ def add_parser(commands: Any) -> None:
 def main(options: argparse.Namespace) -> None:
     config = config_from(options)
     from pipeline.api.train import train
-    from pipeline.results.result import MODEL
+    from pipeline.results.layers import MODEL
 
     svm = train(config, options.overwrite)["svm"]
     print(f"{config.output.path}/{MODEL}: {len(svm['classes'])} classes, {svm['support_vectors']:,} support vectors")

@@ -4,7 +4,7 @@ The points come in *point sets*, of one of three kinds:
 
 - pixels of up to three bytes: `colours` counts each group of chunks, and `points` adds the counts into one set
 - other pixels: each chunk is a set, and every pass reads it
-- regions: `points` makes a set of each part of the table
+- regions or objects: `points` makes a set of each part of the table
 
 Points that are few enough stay on one worker's device through all passes. Otherwise each pass is a task for each group
 of sets.
@@ -33,7 +33,7 @@ from pipeline.stages.kmeans.points import (
     nearest_clusters,
     read_chunk,
     read_stored,
-    store_modes,
+    store_rows,
 )
 from pipeline.stages.layers import assembler, paint
 from pipeline.stages.runner import StageRunner, TaskContext
@@ -63,10 +63,10 @@ def cluster_pixels(runner: StageRunner, config: KMeansConfig) -> KMeansRecord:
     return found
 
 
-def cluster_regions(runner: StageRunner, config: KMeansConfig, parts: list[StoredFile], regions: int) -> KMeansRecord:
-    """Fit the centres to the modes in a table."""
-    runner.complete("points", partial(store_modes, parts=parts), len(parts))
-    resident = len(parts) == 1 or _few_enough(runner, regions)
+def cluster_rows(runner: StageRunner, config: KMeansConfig, parts: list[StoredFile], rows: int) -> KMeansRecord:
+    """Fit the centres to the rows of a table."""
+    runner.complete("points", partial(store_rows, parts=parts, features=config.features), len(parts))
+    resident = len(parts) == 1 or _few_enough(runner, rows)
     return fit_centres(runner, config, read_stored, _groups(len(parts), 1), resident)
 
 

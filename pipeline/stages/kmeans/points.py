@@ -1,6 +1,6 @@
 """The point sets of k-means: how a task reads one, and gives its points their clusters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from pipeline.algorithms.features import Pixels
 from pipeline.algorithms.fixed_point import FixedPoint
 from pipeline.algorithms.kmeans import PointSet
 from pipeline.algorithms.sampling import raster_indices
+from pipeline.algorithms.shapes import SHAPE_COLUMNS, shape_features
 from pipeline.backends import get_backend
 from pipeline.base.geometry import Box
 from pipeline.results.manifest import StoredFile
@@ -17,6 +18,8 @@ from pipeline.stages.runner import TaskContext
 
 # It reads a point set, and returns the function that puts it on the device, to be called within a stream.
 ReadPointSet = Callable[[TaskContext, Backend, int], Callable[[], PointSet]]
+
+_SHAPE_UNITS = 100  # a measure of shape spans as many feature units as lightness, or a scaled channel, does
 
 
 def fixed_point(context: TaskContext) -> FixedPoint:
@@ -68,13 +71,14 @@ def read_stored(context: TaskContext, backend: Backend, index: int) -> Callable[
     return lambda: PointSet(backend.to_device(features), backend.to_device(weights), lambda: stored["numbers"])
 
 
-def store_modes(context: TaskContext, index: int, parts: list[StoredFile]) -> None:
-    """A task: store the modes in one part of the table as a point set, weighted by size."""
+def store_rows(context: TaskContext, index: int, parts: list[StoredFile], features: Sequence[str]) -> None:
+    """A task: store the `kmeans.features` of one part of a table as a point set, weighted by size."""
     from pipeline.results.table import read_part  # pyarrow is slow to import
 
-    fixed, modes = fixed_point(context), [f"mode_{c}" for c in range(context.plan.image.channels)]
-    table = read_part(parts[index], ["label", "size", *modes])
-    steps = fixed.to_steps(np.column_stack([table[name] for name in modes]))
+    fixed, modes = fixed_point(context), [f"mode_{c}" for c in range(context.plan.image.channels) if "mode" in features]
+    table = read_part(parts[index], ["label", "size", *modes, *(SHAPE_COLUMNS if "shape" in features else ())])
+    shapes = [_SHAPE_UNITS * each for each in shape_features(table).values()] if "shape" in features else []
+    steps = fixed.to_steps(np.column_stack([*(table[name] for name in modes), *shapes]))
     fixed.pixels.check(steps.min(initial=0), steps.max(initial=0))
     arrays = {
         "features": steps.T.astype(np.int32),

@@ -1,0 +1,68 @@
+"""From the sections `objects` and `instances` to the integers that decide those layers and their tables."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline.algorithms.adjacency import Adjacency
+from pipeline.algorithms.features import FeatureMap
+from pipeline.algorithms.splitting import SplitRule
+from pipeline.algorithms.sums import SumLayout
+from pipeline.base.errors import UserError
+from pipeline.config.input import Threshold
+from pipeline.config.objects import InstancesConfig
+from pipeline.sources.image import Image, ImageInfo
+from pipeline.sources.scaling import Scaling
+from pipeline.sources.units import to_pixels
+
+_STEPS = 8  # in a feature unit; for instances they only set the range and the precision of floats
+
+
+@dataclass(frozen=True)
+class MeasureSpec:
+    """How the sums and the edges of a graph are taken."""
+
+    features: FeatureMap
+    layout: SumLayout
+    adjacency: Adjacency
+
+    @classmethod
+    def of(cls, image: ImageInfo, features: FeatureMap, axes: int) -> "MeasureSpec":
+        """For labels that are neighbours along the last `axes` axes."""
+        layout = SumLayout.choose(image.ndim, np.dtype(image.dtype), features, extended=True)
+        return cls(features, layout, Adjacency.of(image.real_size or (1.0,) * image.ndim, axes))
+
+
+@dataclass(frozen=True)
+class InstanceSpec:
+    """Everything that decides the instances of a foreground, and their table."""
+
+    rule: SplitRule
+    min_size: int
+    measures: MeasureSpec
+
+
+def make_instance_spec(image: Image, scaling: Scaling, config: InstancesConfig) -> InstanceSpec:
+    """Round the `instances` section for an image, and check it."""
+    info = image.info
+    if isinstance(config.of, Threshold):
+        image.channel_index("instances.of.channel", config.of.channel)
+    sides = info.real_size or (1.0,) * info.ndim
+    diameter = None if config.diameter is None else to_pixels("instances.diameter", config.diameter, info)
+    # Rounded, so that no label depends on the last bit of a pixel size.
+    rule = SplitRule.of(diameter, tuple(float(f"{side / sides[-1]:.6g}") for side in sides))
+    min_size = round(to_pixels("instances.min_size", config.min_size, info, info.axes))
+    return InstanceSpec(rule, min_size, MeasureSpec.of(info, scaling.feature_map(info, _STEPS), info.ndim))
+
+
+def class_value(of: str | int, names: Sequence[str], values: Sequence[int]) -> int:
+    """The value in the classes layer of the class that `instances.of` gives by name or by number."""
+    if str(of) in names:
+        return values[names.index(str(of))]
+    if of in values:
+        return int(of)
+    listed = ", ".join(
+        name if name == str(value) else f"{name} ({value})" for name, value in zip(names, values, strict=True)
+    )
+    raise UserError(f"instances.of is {of!r}, but the classes are {listed}")

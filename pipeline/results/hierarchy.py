@@ -1,0 +1,82 @@
+"""The hierarchy of a result's objects, and its *cut* at any scale: the object that each region then belongs to.
+
+Beside the regions' graph, its folder has two tables. `joins` has each region's parent and rung, in the graph's parts.
+`counts` says how many regions of each part join on each rung.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.algorithms.rungs import rungs_up_to
+from pipeline.results.graph import StoredGraph
+from pipeline.results.layers import HIERARCHY
+from pipeline.results.manifest import Manifest, StoredFile
+from pipeline.results.table import list_parts, read_part
+
+JOINS, COUNTS = "joins", "counts"
+
+
+@dataclass(frozen=True)
+class Cut:
+    """The objects at one scale, numbered from 1 in the order of their first regions."""
+
+    rungs: int  # that the scale has reached
+    parts: list[StoredFile]
+    firsts: np.ndarray  # the first region of each part, and one past the last region
+    before: np.ndarray  # the objects that start before each part, and all of them
+
+    @property
+    def count(self) -> int:
+        """The number of objects."""
+        return int(self.before[-1])
+
+    def objects_of(self, regions: np.ndarray) -> np.ndarray:
+        """The object of each region label, as int64, and 0 for the label 0. It reads only the parts that it needs."""
+        found = -regions.astype(np.int64).reshape(-1)  # a region whose object is not yet known is negative
+        waiting = np.flatnonzero(found)
+        while len(waiting):
+            part = int(self.firsts.searchsorted(-found[waiting].min(), "right")) - 1
+            first = int(self.firsts[part])
+            here = waiting[found[waiting] <= -first]
+            found[here] = _within(self.parts[part], first, int(self.before[part]), self.rungs)[-found[here] - first]
+            waiting = waiting[found[waiting] < 0]
+        return found.reshape(regions.shape)
+
+
+class Hierarchy:
+    """The hierarchy in a result folder with these files."""
+
+    def __init__(self, result: Path, files: Manifest) -> None:
+        self._folder, self._files = result / HIERARCHY, files
+        self._counts = read_part(list_parts(self._folder / COUNTS, files)[0])
+        self._joins = list_parts(self._folder / JOINS, files)
+
+    @property
+    def graph(self) -> StoredGraph:
+        """The graph of the regions."""
+        return StoredGraph.open(self._folder, self._files, 1 + self._before(0))
+
+    def cut(self, scale: float) -> Cut:
+        """The objects that all joins up to a scale leave."""
+        rungs = rungs_up_to(scale)
+        return Cut(rungs, self._joins, 1 + self._before(0), self._before(rungs))
+
+    def _before(self, rungs: int) -> np.ndarray:
+        """The objects that start before each part, once so many rungs are done."""
+        left = self._counts["regions"] * (self._counts["rung"] >= rungs)
+        return np.cumsum(np.bincount(self._counts["part"] + 1, left, len(self._joins) + 1).astype(np.int64))
+
+
+@lru_cache(maxsize=64)
+def _within(part: StoredFile, first: int, before: int, rungs: int) -> np.ndarray:
+    """For each region of a part, its object if that starts in the part; else minus an earlier region of it."""
+    parents, joined_on = read_part(part, ["parent", "rung"]).values()
+    joins = joined_on < rungs
+    inside = joins & (parents >= first)
+    roots = np.where(inside, parents - first, np.arange(len(parents)))
+    while not np.array_equal(higher := roots[roots], roots):
+        roots = higher
+    return np.where(joins, -parents, before + np.cumsum(~joins))[roots]

@@ -1,0 +1,78 @@
+"""From numbered fragments to their stored adjacency graph.
+
+1. graph  each chunk: its edges, and those across its far faces
+2. graph  each part: the edges whose higher label it holds, merged
+"""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.algorithms.adjacency import Adjacency, merge_edges
+from pipeline.algorithms.sums import SumLayout
+from pipeline.base.geometry import Box
+from pipeline.results.graph import EDGES, SUMS, StoredGraph
+from pipeline.results.manifest import OutputWriter
+from pipeline.results.table import part_name, write_part
+from pipeline.stages.merging import Reduction
+from pipeline.stages.numbering import Labels, Numbering, Table
+from pipeline.stages.runner import StageRunner, TaskContext
+from pipeline.stages.shuffle import Shuffle
+
+_BYTES_PER_EDGE = 80  # while a task merges them
+
+Amend = Callable[[np.ndarray], dict[str, np.ndarray]]  # gives other values for some columns of some labels' sums
+
+
+def sums_table(folder: Path, layout: SumLayout, amend: Amend | None = None) -> Table:
+    """The table of sums of the graph in a folder, which the reduction writes."""
+    return Table(folder / SUMS, partial(_sum_columns, layout=layout, amend=amend))
+
+
+def find_edges(
+    runner: StageRunner, reduction: Reduction, numbering: Numbering, adjacency: Adjacency, folder: Path
+) -> tuple[StoredGraph, np.ndarray]:
+    """Add the edges to the sums that a reduction has left in a folder. Returns the graph, and each part's edges."""
+    found, parts = Shuffle(reduction.key("edges")), len(numbering.firsts) - 1
+    task = partial(_find, reduction=reduction, adjacency=adjacency, found=found)
+    size = int((numbering.fragments @ [2 * _BYTES_PER_EDGE * adjacency.ndim**2, 8]).max())
+    sent = found.run(runner, "graph", task, len(runner.context.plan.chunks), size)
+    task = partial(_store, adjacency=adjacency, found=found, folder=folder / EDGES, key=reduction.key("graph"))
+    size = 2 * _BYTES_PER_EDGE * sum(facts["edges"] for facts in sent) // parts
+    stored = runner.complete("graph", task, parts, key=reduction.key("graph"), task_bytes=size).facts
+    graph = StoredGraph.open(folder, runner.manifest(folder), numbering.firsts)
+    return graph, np.array([facts["edges"] for facts in stored])
+
+
+def _sum_columns(labels: np.ndarray, sums: np.ndarray, layout: SumLayout, amend: Amend | None) -> dict[str, np.ndarray]:
+    return dict(zip(layout.names, sums, strict=True)) | (amend(labels) if amend else {})
+
+
+def _find(context: TaskContext, index: int, reduction: Reduction, adjacency: Adjacency, found: Shuffle) -> None:
+    """A task: one chunk's edges. Its near faces belong to the chunks before it, or to the image's edge."""
+    chunks, labels = context.plan.chunks, Labels(context, reduction)
+    own = labels.chunk(index)
+    box = Box.of(own.box.shape)
+    edges = [adjacency.inside(own.runs, box.shape[2], own.labels)]
+    for axis in range(3 - adjacency.ndim, 3):
+        last = own.labels[own.runs.read(box.section(axis, box.shape[axis] - 1))]
+        ends_image = own.box.stop[axis] == chunks.shape[axis]
+        following = np.zeros_like(last) if ends_image else labels.first_layer(index + chunks.strides[axis], axis)
+        edges.append(adjacency.across(last, following, axis))
+        if own.box.start[axis] == 0:
+            edges.append(adjacency.across(np.zeros_like(last), own.labels[own.runs.read(box.section(axis, 0))], axis))
+    merged = merge_edges(np.concatenate(edges))
+    parts = labels.firsts.searchsorted(merged[:, 1], "right") - 1
+    found.send(context, index, {"edges": (parts, merged)}, edges=len(merged))
+
+
+def _store(context: TaskContext, part: int, adjacency: Adjacency, found: Shuffle, folder: Path, key: str) -> None:
+    """A task: one part of the table of edges."""
+    edges, outputs = (
+        merge_edges(found.gather(context, "edges", part, len(adjacency.names))),
+        OutputWriter(context.folder),
+    )
+    write_part(outputs, folder / part_name(part), dict(zip(adjacency.names, edges.T, strict=True)))
+    context.scratch.write(key, part, {}, files=outputs.written, edges=len(edges))

@@ -1,0 +1,63 @@
+"""Merge a graph in one task: on the GPU if it fits there, else on the host."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+
+from pipeline.algorithms import hierarchy
+from pipeline.algorithms.backend import GraphPart, Merger
+from pipeline.backends import get_backend
+from pipeline.base.device import DeviceMemoryError
+from pipeline.base.idle_threads import parallel_for
+from pipeline.stages.hierarchy.problem import Problem, ReadJoins
+from pipeline.stages.runner import StageRunner, TaskContext
+
+_KEY = "whole"
+_PARTS_AT_ONCE = 16
+_HOST_BYTES = 12  # for each region that a GPU merges
+
+
+def merge_whole(runner: StageRunner, problem: Problem) -> ReadJoins | None:
+    """Run all rounds in one task. Returns None if the graph is too large for that."""
+    fits = hierarchy.peak_bytes(problem.regions, problem.edges, problem.channels) <= runner.memory
+    if fits or (runner.context.device != "cpu" and _HOST_BYTES * problem.regions <= runner.memory):
+        task, key = partial(_merge, problem=problem, fits_host=fits), f"{_KEY}-{fits}"
+        if runner.complete("hierarchy", partial(task, key=key), 1, key=key, chained=False).facts[0]["done"]:
+            return partial(read_joins, key=key)
+    return None
+
+
+def read_joins(context: TaskContext, part: int, key: str) -> list[list[np.ndarray]]:
+    """The joins of a part's regions, from the one piece under `key`."""
+    return [context.scratch.open(key).rows("joins", part, part + 1)]
+
+
+def _merge(context: TaskContext, _: int, problem: Problem, fits_host: bool, key: str) -> None:
+    backend, joins = get_backend(context.device), None
+    if isinstance(backend, Merger) and backend.can_merge(problem.regions, problem.edges, problem.channels):
+        with suppress(DeviceMemoryError), backend.stream(alone=True):
+            joins = backend.merge(_read_parts(problem), problem.regions, problem.edges, problem.unit)
+    ids = np.arange(1, problem.regions + 1, dtype=np.min_scalar_type(problem.regions))
+    if joins is None and fits_host:
+        joins = hierarchy.merge(_read_graph(problem), problem.unit)
+    context.scratch.write(key, 0, {"joins": problem.by_part(ids, *joins)} if joins else {}, done=bool(joins))
+
+
+def _read_parts(problem: Problem) -> Iterator[GraphPart]:
+    held: dict[int, GraphPart] = {}
+    for start in range(0, problem.graph.parts, _PARTS_AT_ONCE):
+        some = range(start, min(start + _PARTS_AT_ONCE, problem.graph.parts))
+        parallel_for(lambda part: held.update({part: problem.read(part)}), some)
+        yield from map(held.pop, some)
+
+
+def _read_graph(problem: Problem) -> hierarchy.Graph:
+    sums, edges = np.empty((problem.regions, 1 + problem.channels), np.int64), np.empty((problem.edges, 3), np.int64)
+    filled = 0
+    for part in map(problem.read, range(problem.graph.parts)):
+        sums[part.first - 1 :][: part.sums.shape[1]] = part.sums.T
+        inner = np.column_stack([part.lows - 1, part.highs - 1, part.areas])[part.lows != 0]
+        edges[filled : filled + len(inner)], filled = inner, filled + len(inner)
+    return hierarchy.Graph(np.arange(1, problem.regions + 1), sums, edges[:filled])
