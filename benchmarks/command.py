@@ -1,7 +1,5 @@
 """The whole command on a GPU, from file to finished result."""
 
-import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,15 +8,8 @@ import numpy as np
 import tifffile
 
 import pipeline
-from benchmarks.common import Row, Timed, crop_of, run_command, side_for, write_mosaic
+from benchmarks.common import Row, crop_of, fresh_run, run_command, side_for, write_mosaic
 from benchmarks.kernels import stack_of
-
-
-def _fresh_run(image: Path, output: Path, *settings: str, watch_memory: bool = False) -> Timed:
-    """Earlier writes are flushed first, so that no run pays for the one before it."""
-    shutil.rmtree(output, ignore_errors=True)
-    os.sync()
-    return run_command(image, output, "compute.device=cuda", *settings, watch_memory=watch_memory)
 
 
 def _check(image: Path, result: pipeline.Result, folder: Path) -> None:
@@ -37,13 +28,13 @@ def rows(slide: Path) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         image, output = folder / "mosaic.tif", folder / "out"
-        _fresh_run(slide, output)  # fills the kernel caches
-        timed = _fresh_run(slide, output)
+        fresh_run(slide, output, "cuda")  # fills the kernel caches
+        timed = fresh_run(slide, output, "cuda")
         yield Row("whole command, the slide itself", f"{timed.wall:.1f} s")
 
         side = side_for(4e9)
         write_mosaic(image, crop, side)
-        runs = sorted((_fresh_run(image, output) for _ in range(3)), key=lambda run: run.wall)
+        runs = sorted((fresh_run(image, output, "cuda") for _ in range(3)), key=lambda run: run.wall)
         _check(image, pipeline.Result(output), folder)
         middle = runs[1]
         rate, spread = side**2 / middle.wall / 1e6, f"{runs[0].wall:.1f} to {runs[-1].wall:.1f}"
@@ -53,7 +44,9 @@ def rows(slide: Path) -> Iterator[Row]:
         yield Row("its seconds", middle.breakdown)
 
         small, large = (
-            _fresh_run(write_mosaic(image, crop, side_for(pixels)), output, "compute.chunk=4096", watch_memory=True)
+            fresh_run(
+                write_mosaic(image, crop, side_for(pixels)), output, "cuda", "compute.chunk=4096", watch_memory=True
+            )
             for pixels in (1e9, 1e10)
         )
         time, memory = large.wall / small.wall, large.peak_bytes / small.peak_bytes
@@ -70,15 +63,15 @@ def stack_rows(slide: Path) -> Iterator[Row]:
         tifffile.imwrite(image, stack, tile=(256, 256), compression="zstd", maxworkers=8, metadata={"axes": "ZYX"})
         settings = "meanshift.spatial_radius=4", "input.pixel_size=1"
         part = "input.roi={z: [400, 528], y: [400, 560], x: [400, 560]}", "compute.chunk=64"
-        variants = {"cpu": "compute.device=cpu", "one": "compute.workers=1", "two": "compute.workers=2"}
-        for variant, setting in variants.items():  # these also fill the kernel caches
-            _fresh_run(image, folder / variant, *settings, *part, setting)
+        variants = {"cpu": ["cpu"], "one": ["cuda", "compute.workers=1"], "two": ["cuda", "compute.workers=2"]}
+        for variant, (device, *workers) in variants.items():  # these also fill the kernel caches
+            fresh_run(image, folder / variant, device, *settings, *part, *workers)
         cpu, *others = (pipeline.Result(folder / variant) for variant in variants)
         for other in others:
             if not (
                 np.array_equal(other.regions[:], cpu.regions[:]) and other.table.to_table().equals(cpu.table.to_table())
             ):
                 raise AssertionError("a crop of the stack differs between the CPU and one or two workers on the GPU")
-        timed = _fresh_run(image, folder / "out", *settings)
+        timed = fresh_run(image, folder / "out", "cuda", *settings)
         result = f"{side**3 / timed.wall / 1e6:.0f} Mvox/s: {timed.wall:.1f} s, {timed.summary['regions']:,} regions"
         yield Row("whole command, 1024³, one 16-bit channel, radius 4", result)

@@ -3,7 +3,9 @@
 import itertools
 import json
 import math
+import os
 import resource
+import shutil
 import statistics
 import subprocess
 import sys
@@ -114,6 +116,13 @@ def run_command(image: Path, output: Path, *settings: str, watch_memory: bool = 
             raise RuntimeError(f"{' '.join(line)} failed:\n{log.read()}")
     wall = time.perf_counter() - started
     return Timed(wall, _children_cpu() - before, peak, json.loads((output / "run.json").read_bytes()))
+
+
+def fresh_run(image: Path, output: Path, device: str, *settings: str, watch_memory: bool = False) -> Timed:
+    """As `run_command`, but earlier writes are flushed first, so that no run pays for the one before it."""
+    shutil.rmtree(output, ignore_errors=True)
+    os.sync()
+    return run_command(image, output, f"compute.device={device}", *settings, watch_memory=watch_memory)
 
 
 def _children_cpu() -> float:
