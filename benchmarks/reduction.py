@@ -74,8 +74,12 @@ def _write_faces(context: TaskContext, index: int, case: Case) -> None:
     firsts = np.unique(np.concatenate(list(faces.values())))
     sums = np.ones((len(firsts), reduction.layout.width), np.int64)
     fragments = Sections.grouped(firsts // reduction.stripes.pixels, firsts, sums)
-    arrays: Arrays = {"fragments": fragments, "face_firsts": firsts, "face_sums": sums, **faces}
-    context.scratch.write("segment", index, arrays, {*faces, "face_sums"}, fragments=len(firsts), runs=0)
+    arrays: Arrays = {
+        "fragments": fragments,
+        "on_faces": np.column_stack([firsts, 1 + np.arange(len(firsts)), sums]),
+        **faces,
+    }
+    context.scratch.write("segment", index, arrays, {*faces, "on_faces"}, fragments=len(firsts), runs=0)
 
 
 def _segment(runner: StageRunner, case: Case) -> int:

@@ -17,6 +17,13 @@ KERNEL paint_runs(GLOBAL const u32* RESTRICT starts, GLOBAL const int* RESTRICT 
     labels[ravel(plus(at, place), labels_shape)] = table[values[run]];
 }
 
+// Add the count of labels that are not 0, and the sum of all, to the two `totals`.
+KERNEL tally_labels(GLOBAL const u32* RESTRICT labels, Vec labels_shape, GLOBAL u64* totals) {
+    u64 count = 0, sum = 0;
+    for (int at = ITEM; at < volume(labels_shape); at += GROUPS * THREADS) count += labels[at] != 0, sum += labels[at];
+    ATOMIC_ADD64(&totals[0], count), ATOMIC_ADD64(&totals[1], sum);
+}
+
 // Take every `step`th label, and lay them out tile after tile from `first`. Past the labels' end a tile holds 0.
 KERNEL cut_tiles(GLOBAL const u32* RESTRICT labels, Vec labels_shape, Vec step, Vec tile, Vec tiles,
                  GLOBAL u32* RESTRICT out, int first) {

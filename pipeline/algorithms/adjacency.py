@@ -11,9 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.algorithms.run_lengths import WORD, RunLengths
 from pipeline.base.geometry import Vec, vec
-from pipeline.base.jit import inline, jit, trailing_zeros
+from pipeline.base.jit import inline, jit
 
 _AREA_STEPS = 256  # in the area of a face across x
 _SHORT = 24  # rows that are sorted by insertion
@@ -38,14 +37,9 @@ class Adjacency:
         """The columns of an edge."""
         return ["low", "high", "faces", *(["area"] if self.areas != (1, 1, 1) else [])]
 
-    def inside(self, runs: RunLengths, width: int, labels: np.ndarray) -> np.ndarray:
-        """The edges within a chunk that is `width` pixels wide. `labels` has the label of each value of its runs."""
-        slots = 1 << (3 * self.ndim**2 * len(labels) // 2).bit_length()
-        while True:
-            table = np.zeros((slots, 3), np.int64)
-            if _walk(runs.starts, runs.first_runs, runs.values, width, self.areas, self.axes < 3, table):
-                return _list_edges(table, labels.astype(np.int64), len(self.names))
-            slots *= 4
+    def inside(self, contacts: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """The edges from a chunk's `contacts`, in about the order of their higher label. Some may be repeated."""
+        return _relabel(contacts, labels, np.array(self.areas[-self.ndim :]), len(self.names))
 
     def across(self, before: np.ndarray, after: np.ndarray, axis: int) -> np.ndarray:
         """The edges between two layers of labels that follow each other along an axis."""
@@ -65,80 +59,15 @@ def merge_edges(edges: np.ndarray) -> np.ndarray:
     return ordered[: _add_repeats(ordered)]
 
 
-@inline
-def _count(table: np.ndarray, used: int, a: int, b: int, faces: int, area: int) -> int:
-    """Add faces to a pair's row in a hash table. Returns the rows in use, which a full table only counts."""
-    key, last = np.int64(max(a, b)) << 32 | np.int64(min(a, b)), len(table) - 1
-    slot = key * -0x61C8864680B583EB >> 32 & last
-    while table[slot, 0] != key:
-        if table[slot, 0] == 0:
-            used += 1
-            if 4 * used > 3 * last:
-                break
-            table[slot, 0] = key
-        else:
-            slot = slot + 1 & last
-    table[slot, 1] += faces
-    table[slot, 2] += faces * area
-    return used
-
-
 @jit
-def _walk(
-    starts: np.ndarray,
-    first_runs: np.ndarray,
-    values: np.ndarray,
-    width: int,
-    areas: tuple,
-    apart: bool,
-    table: np.ndarray,
-) -> bool:
-    """Count the faces between runs of different values. With `apart`, planes face 0. False if the table is full."""
-    used = run = 0
-    for z in range(starts.shape[0]):
-        for y in range(starts.shape[1]):
-            for word in range(starts.shape[2]):
-                bits, end = np.int64(starts[z, y, word]), 1 << min(WORD, width - word * WORD) - 1
-                later = bits
-                while later:
-                    if (word or later != bits) and values[run] != values[run - 1]:
-                        used = _count(table, used, values[run], values[run - 1], 1, areas[2])
-                    run, later = run + 1, later & later - 1
-                for axis in range(2):
-                    before = (z - 1, y, word) if axis == 0 else (z, y - 1, word)
-                    if before[axis] < 0:
-                        continue
-                    other_bits, a, b = (
-                        np.int64(starts[before]),
-                        np.int64(first_runs[z, y, word]),
-                        np.int64(first_runs[before]),
-                    )
-                    left, ends = 0, (bits | other_bits) >> 1 | end
-                    while ends:
-                        right = trailing_zeros(ends) + 1
-                        if apart and axis == 0:
-                            for value in (values[a], values[b]):
-                                if value:
-                                    used = _count(table, used, value, 0, right - left, areas[axis])
-                        elif values[a] != values[b]:
-                            used = _count(table, used, values[a], values[b], right - left, areas[axis])
-                        a, b = a + (bits >> right & 1), b + (other_bits >> right & 1)
-                        left, ends = right, ends & ends - 1
-            if 4 * used > 3 * (len(table) - 1):
-                return False
-    return True
-
-
-@jit
-def _list_edges(table: np.ndarray, labels: np.ndarray, columns: int) -> np.ndarray:
-    edges, count = np.empty((len(table), columns), np.int64), 0
-    for slot in range(len(table)):
-        key = table[slot, 0]
-        if key:
-            edges[count, 0], edges[count, 1] = labels[key & 2**32 - 1], labels[key >> 32]
-            for column in range(2, columns):
-                edges[count, column] = table[slot, column - 1]
-            count += 1
+def _relabel(contacts: np.ndarray, labels: np.ndarray, areas: np.ndarray, columns: int) -> np.ndarray:
+    edges, count = np.empty((len(contacts), columns), np.int64), 0
+    for row in range(len(contacts)):
+        a, b, faces, area = labels[contacts[row, 0]], labels[contacts[row, 1]], 0, 0
+        for axis in range(len(areas)):
+            faces, area = faces + contacts[row, 2 + axis], area + contacts[row, 2 + axis] * areas[axis]
+        edges[count, 0], edges[count, 1], edges[count, 2], edges[count, columns - 1] = min(a, b), max(a, b), faces, area
+        count += a != b
     return edges[:count]
 
 

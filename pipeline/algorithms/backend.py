@@ -86,17 +86,22 @@ class Tiles:
 Frames = dict[int, Any]  # the bytes of a Zstandard frame, by its tile's number; none for a tile of zeros
 
 
+class Packed(NamedTuple):
+    """A block of labels, compressed."""
+
+    frames: list[Frames]  # of each level
+    coarse: np.ndarray | None  # every `next_step`th label, uncompressed
+    tally: list[int]  # the count of labels that are not 0, and the sum of all
+
+
 @runtime_checkable
 class Packer(Protocol):
     """A back end that compresses final labels faster than the host does."""
 
     def pack(
         self, pieces: Iterable[LabelledChunk], block: Box, levels: Sequence[Tiles], next_step: Vec | None
-    ) -> tuple[list[Frames], np.ndarray | None]:
-        """Paint a block of uint32 labels, and compress the tiles of each level.
-
-        Returns each level's frames and, if `next_step` is given, every `next_step`th label uncompressed.
-        """
+    ) -> Packed:
+        """Paint a block of uint32 labels, and compress the tiles of each level."""
 
 
 class GraphPart(NamedTuple):

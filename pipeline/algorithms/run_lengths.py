@@ -6,9 +6,10 @@ from functools import cached_property
 import numpy as np
 
 from pipeline.base.geometry import Box, ceil_div
-from pipeline.base.jit import jit, trailing_zeros
+from pipeline.base.jit import bit_count, jit, trailing_zeros
 
 WORD = 32  # pixels in a word of `starts`
+_GATHER = np.uint64(0x0102040810204080)
 
 
 @dataclass(frozen=True)
@@ -32,12 +33,6 @@ class RunLengths:
     def lookup(self, table: np.ndarray) -> "RunLengths":
         """The same runs, with each value replaced by its entry in `table`."""
         return RunLengths(self.starts, table.take(self.values))
-
-    def sizes(self, box: Box, count: int) -> np.ndarray:
-        """For each value under `count`, its pixels within a box."""
-        sizes = np.zeros(count, np.int64)
-        _add_sizes(self.starts, self.first_runs, self.values, box.start, box.stop, sizes)
-        return sizes
 
     def paint(self, box: Box, out: np.ndarray, at: Box) -> None:
         """Decode the values of `box` into the box `at` of `out`."""
@@ -68,18 +63,29 @@ class LabelledChunk:
 
 @jit
 def _encode(labels: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    values = np.empty(labels.size, labels.dtype)
-    count = 0
-    for z in range(labels.shape[0]):
-        for y in range(labels.shape[1]):
-            previous = labels[z, y, 0]
-            for x in range(labels.shape[2]):
-                label = labels[z, y, x]
-                new = int((label != previous) | (x % WORD == 0))
-                starts[z, y, x // WORD] |= new << x % WORD
-                values[count] = previous = label
-                count += new
-    return values[:count].copy()
+    depth, height, width = labels.shape
+    differs, count = np.zeros(starts.shape[2] * WORD, np.uint8), 0
+    octets = differs.view(np.uint64)
+    for z in range(depth):
+        for y in range(height):
+            row, later, marks = labels[z, y], labels[z, y, 1:], differs[1:]
+            for x in range(width - 1):
+                marks[x] = later[x] != row[x]
+            for word in range(starts.shape[2]):
+                bits = np.uint64(1)
+                for octet in range(WORD // 8):  # the product gathers the lowest bits of eight bytes in its top byte
+                    bits |= octets[word * (WORD // 8) + octet] * _GATHER >> np.uint64(56) << np.uint64(8 * octet)
+                starts[z, y, word] = bits
+                count += bit_count(bits)
+    values, run = np.empty(count, labels.dtype), np.uint64(0)
+    for z in range(depth):
+        for y in range(height):
+            for word in range(starts.shape[2]):
+                left = np.int64(starts[z, y, word])
+                while left:
+                    values[run] = labels[z, y, np.uint64(word * WORD + trailing_zeros(left))]
+                    run, left = run + np.uint64(1), left & left - 1
+    return values
 
 
 @jit
@@ -134,18 +140,3 @@ def _paint(
                         run += bits >> bit & 1
                         if x + bit >= left:
                             row[to + bit] = values[run]
-
-
-@jit
-def _add_sizes(
-    starts: np.ndarray, first_runs: np.ndarray, values: np.ndarray, start: tuple, stop: tuple, sizes: np.ndarray
-) -> None:
-    for z in range(start[0], stop[0]):
-        for y in range(start[1], stop[1]):
-            for word in range(start[2] // WORD, (stop[2] + WORD - 1) // WORD):
-                run, left, ends = np.uint64(first_runs[z, y, word]), word * WORD, np.int64(starts[z, y, word]) >> 1
-                ends |= 1 << WORD - 1
-                while ends:
-                    right = word * WORD + trailing_zeros(ends) + 1
-                    sizes[values[run]] += max(min(right, stop[2]) - max(left, start[2]), 0)
-                    run, left, ends = run + np.uint64(1), right, ends & ends - 1

@@ -1,6 +1,7 @@
 """Checksums of bytes, files and JSON documents. All are CRC-32, as in zlib."""
 
 import json
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +9,15 @@ import imagecodecs
 import numpy as np
 
 _KEY = "checksum"
+_SHORT = 5000  # bytes
 _READ_BYTES = 2**22
 
 
 def crc(data: Any, before: int = 0) -> int:
     """The CRC-32 of bytes or of a contiguous array. `before` is that of the bytes that come before them."""
     octets = data.reshape(-1).view(np.uint8) if isinstance(data, np.ndarray) else np.frombuffer(data, np.uint8)
-    return imagecodecs.deflate_crc32(octets, before)  # faster than zlib's, and it releases the GIL
+    # libdeflate is several times as fast, but always gives up the GIL, which takes longer than a short checksum.
+    return (zlib.crc32 if len(octets) < _SHORT else imagecodecs.deflate_crc32)(octets.data, before)
 
 
 def checksum_of(data: Any) -> str:

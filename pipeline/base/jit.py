@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+import numba.extending
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-__all__ = ["inline", "jit", "load_numba", "trailing_zeros"]
+__all__ = ["bit_count", "inline", "jit", "load_numba", "trailing_zeros"]
 
 
 def jit(function: Callable[..., Any]) -> Any:
@@ -20,6 +21,16 @@ def jit(function: Callable[..., Any]) -> Any:
 def inline(function: Callable[..., Any]) -> Any:
     """Compile a helper into its callers. Their cache does not notice an edit to a helper in another file."""
     return numba.njit(function, inline="always", error_model="numpy")
+
+
+@numba.extending.intrinsic
+def bit_count(_: Any, value: Any) -> Any:
+    """The number of set bits of an integer, as int64. It is for compiled code alone."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return context.cast(builder, builder.ctpop(arguments[0]), value, signature.return_type)
+
+    return numba.int64(value), generate
 
 
 def load_numba() -> None:

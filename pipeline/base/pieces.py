@@ -5,12 +5,12 @@ run and task, and the place and checksum of each array. Every read is checked, s
 never gives wrong numbers.
 """
 
+import io
 import itertools
 import json
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import imagecodecs
 import numpy as np
@@ -76,7 +76,7 @@ class Piece:
 
     def __init__(self, path: Path, tag: str) -> None:
         self.path = path
-        with self._file() as file:
+        with io.BufferedReader(self._file()) as file:
             line, length = file.readline(_LONGEST_HEADER), file.seek(0, 2)
         self.checksum = crc(line[9:])  # it covers the arrays too, through theirs
         if not line.endswith(b"}\n") or line[:9] != b"%08x " % self.checksum:
@@ -140,15 +140,16 @@ class Piece:
             self._indices[name] = self[name]
         return self._indices[name]
 
-    def _read(self, file: BinaryIO, offset: int, out: np.ndarray) -> None:
+    def _read(self, file: io.FileIO, offset: int, out: np.ndarray) -> None:
         file.seek(self._start + offset)
-        if file.readinto(out.data) != len(out):  # type: ignore[attr-defined]
-            raise DamagedError(self.path, "cut off")
+        while len(out):
+            if not (count := file.readinto(out.data)):
+                raise DamagedError(self.path, "cut off")
+            out = out[count:]
 
-    @contextmanager
-    def _file(self) -> Iterator[BinaryIO]:
+    def _file(self) -> io.FileIO:
+        """It has no buffer: each call of the system lets another thread take the GIL, and a buffer makes more."""
         try:
-            with self.path.open("rb") as file:
-                yield file
+            return io.FileIO(self.path)
         except FileNotFoundError:
             raise DamagedError(self.path, "missing") from None

@@ -33,6 +33,7 @@ _RESTARTS = 5  # of each worker
 _CONNECT_SECONDS = 60
 _NO_SCHEDULER = 3  # the exit status of a worker that could not connect
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR2)  # how schedulers end a job
+_BLAS = "scipy.linalg.cython_blas"
 PRELOADED = (
     "pipeline.cluster.dask_setup",
     "pipeline.cluster.worker",
@@ -40,6 +41,14 @@ PRELOADED = (
     "pipeline.results.table",
     "pipeline.sources.readers.tiff",
 )
+
+
+def _skip_blas() -> None:
+    """Spare numba's start the import of scipy.linalg. It takes a third of the time, and only `np.convolve` gains."""
+    if _BLAS not in sys.modules:
+        sys.modules[_BLAS] = None  # type: ignore[assignment]
+        import_module("numba.np.arraymath")
+        del sys.modules[_BLAS]
 
 
 def main() -> int:
@@ -55,6 +64,7 @@ def main() -> int:
             slots = pool.submit(plan_workers, compute, node_spec.large, node_spec.job).result()
     for module in PRELOADED:
         import_module(module)
+    _skip_blas()
     if compute.device in ("auto", "cuda"):
         with suppress(ImportError):
             import_module("cupy")

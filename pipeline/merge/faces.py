@@ -3,6 +3,7 @@
 import numpy as np
 
 from pipeline.algorithms.backend import Fragments
+from pipeline.algorithms.run_lengths import RunLengths
 from pipeline.base.geometry import Box, Vec
 
 NO_FRAGMENT = -1
@@ -21,6 +22,14 @@ def faces(fragments: Fragments, shape: Vec, axes: range) -> tuple[dict[str, np.n
         for side, numbers in (("first", first), ("last", last * fragments.crossings[axis])):
             found[f"{side}_{axis}"], on_face[numbers] = names[numbers], True
     return found, on_face[1:]
+
+
+def outer_layers(runs: RunLengths, shape: Vec, axes: range) -> dict[str, np.ndarray]:
+    """As `layers_<axis>`, the fragment numbers at a chunk's start and at its end along each axis, linked or not."""
+    return {
+        f"layers_{axis}": np.array([runs.read(Box.of(shape).section(axis, at)) for at in (0, shape[axis] - 1)])
+        for axis in axes
+    }
 
 
 def linked_pairs(last: np.ndarray, first: np.ndarray) -> np.ndarray:

@@ -18,6 +18,28 @@ def groups(keys: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
             yield int(keys[places[0]]), places
 
 
+class Roots:
+    """The roots of a slab with their sums, collected chunk by chunk."""
+
+    def __init__(self, count: int, width: int) -> None:
+        self.names, self._rows, self._filled = np.empty(count, np.int64), np.empty((count, width), np.int64), 0
+
+    def add(self, firsts: np.ndarray, sums: np.ndarray, members: np.ndarray) -> int:
+        """Add those fragments that are not among `members`. Both are in order. Returns the count of roots so far."""
+        self._filled = _copy_roots(firsts, sums, members, self.names, self._rows, self._filled)
+        return self._filled
+
+    def in_order(self, more: Iterable[Rows], columns: Columns) -> tuple[np.ndarray, np.ndarray]:
+        """The order that sorts the roots, and in that order their sums as (column, region), with `more` added."""
+        assert self._filled == len(self.names)
+        order = np.argsort(self.names, kind="stable")
+        regions, sums = self.names[order], _transposed(self._rows, order)
+        del self._rows
+        for names, values in more:
+            _add_rows(regions.searchsorted(names), values, *columns, sums)
+        return order, sums
+
+
 def add_up(regions: np.ndarray, rows: Iterable[Rows], width: int, columns: Columns) -> np.ndarray:
     """The sums of some regions, as (column, region). `regions` are in order, and each of `rows` is named by one."""
     sums = np.zeros((width, len(regions)), np.int64)
@@ -34,6 +56,33 @@ def add_columns(places: np.ndarray, count: int, values: Sequence[np.ndarray], co
     for number, column in enumerate(values):
         _add_column(places, column, number >= columns[0], number >= columns[1], sums[number])
     return sums
+
+
+@jit
+def _copy_roots(
+    firsts: np.ndarray, sums: np.ndarray, members: np.ndarray, names: np.ndarray, rows: np.ndarray, filled: int
+) -> int:
+    member = 0
+    for fragment in range(len(firsts)):
+        while member < len(members) and members[member] < firsts[fragment]:
+            member += 1
+        if member == len(members) or members[member] != firsts[fragment]:
+            if filled < len(names):
+                names[filled] = firsts[fragment]
+                for column in range(sums.shape[1]):
+                    rows[filled, column] = sums[fragment, column]
+            filled += 1
+    return filled
+
+
+@jit
+def _transposed(rows: np.ndarray, order: np.ndarray) -> np.ndarray:
+    columns = np.empty((rows.shape[1], len(order)), np.int64)
+    for start in range(0, len(order), 128):  # so many rows stay in the cache
+        for column in range(rows.shape[1]):
+            for at in range(start, min(start + 128, len(order))):
+                columns[column, np.uint64(at)] = rows[np.uint64(order[np.uint64(at)]), column]
+    return columns
 
 
 @jit

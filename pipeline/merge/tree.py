@@ -8,6 +8,7 @@ import numpy as np
 from pipeline.base.geometry import Box, Grid, vec
 
 _MOST_CHUNKS = 1024  # in a leaf
+_LEAVES, _LEAST_CHUNKS = 16, 64  # so that several workers share a grid that would fit one leaf
 _AXIS, _CUT, _HEIGHT, _PARENT, _PAIRS = range(6, 11)  # a node's columns, after the start and stop of its box
 
 
@@ -25,10 +26,11 @@ class MergeTree:
     def build(cls, chunks: Grid, pairs: np.ndarray, most: int) -> "MergeTree":
         """`pairs` is (chunk, axis): how many each chunk has with the next one. A leaf touches about `most` or fewer."""
         pairs, rows = pairs.reshape(*chunks.counts, 3), []
+        most_chunks = min(max(len(chunks) // _LEAVES, _LEAST_CHUNKS), _MOST_CHUNKS)
 
         def add(box: Box) -> int:
             touching = int(pairs[(box.grow((1, 1, 1)) & Box((0, 0, 0), box.stop)).slices].sum())
-            if box.size == 1 or (touching <= most and box.size <= _MOST_CHUNKS):
+            if box.size == 1 or (touching <= most and box.size <= most_chunks):
                 rows.append([*box.start, *box.stop, -1, 0, 0, -1, touching])
                 return len(rows) - 1
             axis = max(range(3), key=lambda a: (box.shape[a] > 1, box.shape[a] * chunks.cell[a]))  # the least face

@@ -1,6 +1,6 @@
 """From numbered fragments to their stored adjacency graph.
 
-1. graph  each chunk: its edges, and those across its far faces
+1. graph  each chunk: the edges between the labels of its fragments' contacts, and those across its far faces
 2. graph  each part: the edges whose higher label it holds, merged
 """
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from pipeline.algorithms.adjacency import Adjacency, merge_edges
 from pipeline.algorithms.sums import SumLayout
-from pipeline.base.geometry import Box
+from pipeline.base.pieces import Piece
 from pipeline.results.graph import EDGES, SUMS, StoredGraph
 from pipeline.results.manifest import OutputWriter
 from pipeline.results.table import part_name, write_part
@@ -37,7 +37,7 @@ def find_edges(
     """Add the edges to the sums that a reduction has left in a folder. Returns the graph, and each part's edges."""
     found, parts = Shuffle(reduction.key("edges")), len(numbering.firsts) - 1
     task = partial(_find, reduction=reduction, adjacency=adjacency, found=found)
-    size = int((numbering.fragments @ [2 * _BYTES_PER_EDGE * adjacency.ndim**2, 8]).max())
+    size = _BYTES_PER_EDGE * adjacency.ndim**2 * int(numbering.fragments[:, 0].max())
     sent = found.run(runner, "graph", task, len(runner.context.plan.chunks), size)
     task = partial(_store, adjacency=adjacency, found=found, folder=folder / EDGES, key=reduction.key("graph"))
     size = 2 * _BYTES_PER_EDGE * sum(facts["edges"] for facts in sent) // parts
@@ -52,20 +52,31 @@ def _sum_columns(labels: np.ndarray, sums: np.ndarray, layout: SumLayout, amend:
 
 def _find(context: TaskContext, index: int, reduction: Reduction, adjacency: Adjacency, found: Shuffle) -> None:
     """A task: one chunk's edges. Its near faces belong to the chunks before it, or to the image's edge."""
-    chunks, labels = context.plan.chunks, Labels(context, reduction)
-    own = labels.chunk(index)
-    box = Box.of(own.box.shape)
-    edges = [adjacency.inside(own.runs, box.shape[2], own.labels)]
+    chunks, labels, piece = (
+        context.plan.chunks,
+        Labels(context, reduction),
+        context.scratch.open(reduction.stage, index),
+    )
+    box, own = chunks.box(index), labels.of_fragments(index, piece)
+
+    def layer(piece: Piece, names: np.ndarray, axis: int, end: int) -> np.ndarray:
+        return names[piece[f"layers_{axis}"][end]] if len(names) > 1 else np.zeros(box.section(axis, 0).shape, np.int64)
+
+    borders = []
     for axis in range(3 - adjacency.ndim, 3):
-        last = own.labels[own.runs.read(box.section(axis, box.shape[axis] - 1))]
-        ends_image = own.box.stop[axis] == chunks.shape[axis]
-        following = np.zeros_like(last) if ends_image else labels.first_layer(index + chunks.strides[axis], axis)
-        edges.append(adjacency.across(last, following, axis))
-        if own.box.start[axis] == 0:
-            edges.append(adjacency.across(np.zeros_like(last), own.labels[own.runs.read(box.section(axis, 0))], axis))
-    merged = merge_edges(np.concatenate(edges))
-    parts = labels.firsts.searchsorted(merged[:, 1], "right") - 1
-    found.send(context, index, {"edges": (parts, merged)}, edges=len(merged))
+        last = layer(piece, own, axis, 1)
+        following = outside = np.zeros_like(last)
+        if box.stop[axis] < chunks.shape[axis]:
+            beyond = context.scratch.open(reduction.stage, index + chunks.strides[axis])
+            following = layer(beyond, labels.of_fragments(index + chunks.strides[axis], beyond), axis, 0)
+        borders.append(adjacency.across(last, following, axis))
+        if box.start[axis] == 0:
+            borders.append(adjacency.across(outside, layer(piece, own, axis, 0), axis))
+    edges = merge_edges(np.concatenate(borders))
+    if len(own) > 1:
+        edges = np.concatenate([adjacency.inside(piece["contacts"], own), edges])
+    parts = labels.firsts.searchsorted(edges[:, 1], "right") - 1
+    found.send(context, index, {"edges": (parts, edges)}, edges=len(edges))
 
 
 def _store(context: TaskContext, part: int, adjacency: Adjacency, found: Shuffle, folder: Path, key: str) -> None:

@@ -174,12 +174,10 @@ def _pack(
     tiles = [Tiles(level.step, level.tiles) for level in layer.levels[: levels.stop]]
     next_step = layer.levels[levels.stop].step if len(layer.passes) > 1 else None
     with backend.stream():
-        frames, coarse = backend.pack(chunks, block, tiles, next_step)
+        frames, coarse, tally = backend.pack(chunks, block, tiles, next_step)
     for level in levels:
         layer.store(outputs, level, layer.levels[level].shards.position(index), frames[level])
-    sizes = (each.runs.sizes((each.box & block).within(each.box), len(each.labels)) for each in chunks)
-    tally = Tally.total(Tally.of(each.labels, size) for each, size in zip(chunks, sizes, strict=True))
-    return None if coarse is None else coarse[None], tally
+    return None if coarse is None else coarse[None], Tally(*tally)
 
 
 def _write_coarser(context: TaskContext, index: int, layer: LayerWriter, number: int) -> None:

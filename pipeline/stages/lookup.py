@@ -36,14 +36,14 @@ class Lookup:
         """The value of each label, and 0 for the label 0."""
         sections = (labels >> _BITS).astype(np.intp)
         needed = np.bincount(sections.reshape(-1)) > 0
-        table = np.zeros((np.count_nonzero(needed), 2**_BITS), self.dtype)
-        for row, section in zip(table, np.flatnonzero(needed).tolist(), strict=True):
-            start = section << _BITS
-            first, last = self.firsts.searchsorted([start, start + len(row) - 1], "right").tolist()
-            for index in range(max(first - 1, 0), min(last, len(self.firsts) - 1)):
-                (values,) = context.scratch.open(self.key, index).rows(self.name, section, section + 1)
-                row[max(int(self.firsts[index]) - start, 0) :][: len(values)] = values
-        return table[(np.cumsum(needed) - 1)[sections], labels & 2**_BITS - 1]
+        table, rows = np.zeros(np.count_nonzero(needed) << _BITS, self.dtype), np.cumsum(needed) - 1
+        for first, stop in np.flatnonzero(np.diff(needed, prepend=False, append=False)).reshape(-1, 2).tolist():
+            start, into = first << _BITS, table[rows[first] << _BITS :]
+            lowest, highest = self.firsts.searchsorted([start, (stop << _BITS) - 1], "right").tolist()
+            for index in range(max(lowest - 1, 0), min(highest, len(self.firsts) - 1)):
+                (values,) = context.scratch.open(self.key, index).rows(self.name, first, stop)
+                into[max(int(self.firsts[index]) - start, 0) :][: len(values)] = values
+        return table.take(rows.take(sections) << _BITS | (labels & 2**_BITS - 1).astype(np.intp))
 
 
 def read_relabelled(

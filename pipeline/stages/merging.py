@@ -12,11 +12,12 @@ from functools import cache, lru_cache, partial
 import numpy as np
 
 from pipeline.algorithms.backend import Fragments
+from pipeline.algorithms.contacts import contacts
 from pipeline.algorithms.shapes import add_moments
 from pipeline.algorithms.sums import SumLayout
 from pipeline.base.geometry import ceil_div
 from pipeline.base.pieces import Arrays, Piece, Sections
-from pipeline.merge.faces import faces, linked_pairs
+from pipeline.merge.faces import faces, linked_pairs, outer_layers
 from pipeline.merge.join import BYTES_PER_PAIR, apply_map, join, read_map
 from pipeline.merge.numbering import add_up, groups
 from pipeline.merge.slabs import Stripes, most_rows
@@ -52,16 +53,23 @@ class Reduction:
     def store(self, context: TaskContext, index: int, fragments: Fragments, **images: np.ndarray) -> None:
         """Leave a chunk's piece. `images` are stored with it. A chunk that has no fragment stores no arrays."""
         firsts, sums, runs = fragments.firsts, fragments.sums, fragments.runs
-        arrays: Arrays = {}
+        arrays: dict[str, np.ndarray | Sections] = {}
         packed = {"starts": runs.starts, "values": runs.values, **images}
         if len(firsts):
             box = context.plan.chunks.box(index)
-            if self.layout.extended:
+            if self.layout.extended:  # a graph will be made
                 add_moments(runs, box, self.layout, sums)
+                arrays["contacts"] = contacts(runs, box.shape[2], len(firsts), self.layout.ndim, self.axes)
+                packed |= outer_layers(runs, box.shape, range(3 - self.layout.ndim, 3))
             found, on_face = faces(fragments, box.shape, range(3 - self.axes, 3))
             packed |= found
             by_stripe = Sections.grouped(firsts // self.stripes.pixels, firsts, sums)
-            arrays = {"fragments": by_stripe, "face_firsts": firsts[on_face], "face_sums": sums[on_face], **packed}
+            numbers = np.flatnonzero(on_face)
+            arrays |= {
+                "fragments": by_stripe,
+                "on_faces": np.column_stack([firsts[numbers], numbers + 1, sums[numbers]]),
+            }
+            arrays |= packed
         context.scratch.write(self.stage, index, arrays, packed, fragments=len(firsts), runs=len(runs.values))
 
 
@@ -138,6 +146,7 @@ def _resolve(context: TaskContext, leaf: int, reduction: Reduction, tree: MergeT
     """A task: all that numbering needs of one leaf's members, and its count of roots in each stripe."""
     chunks, box, stripe = tree.chunks, tree.pixels(leaf), reduction.stripes.pixels
     span = np.ravel_multi_index(np.transpose([box.start, np.subtract(box.stop, 1)]), chunks.shape).tolist()
+    open_chunk = cache(partial(context.scratch.open, reduction.stage))
     members, roots = np.empty((2, 0), np.int64)
     for node in tree.path_up(leaf):
         stored = _open_map(context, reduction, tree, node)
@@ -148,19 +157,21 @@ def _resolve(context: TaskContext, leaf: int, reduction: Reduction, tree: MergeT
             members, roots = np.append(members, more[inside]), np.append(roots, their_roots[inside])
     order = np.argsort(members, kind="stable")
     members, roots = members[order], roots[order]
-    owners = chunks.cells_of(members)
+    owners, numbers = chunks.cells_of(members), np.empty(len(members), np.uint32)  # of the members, in their chunks
 
     def member_rows() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for chunk, places in groups(owners):
-            piece = context.scratch.open(reduction.stage, chunk)
-            yield roots[places], piece["face_sums"][piece["face_firsts"].searchsorted(members[places])]
+            on_faces = open_chunk(chunk)["on_faces"]
+            rows = on_faces[on_faces[:, 0].searchsorted(members[places])]
+            numbers[places] = rows[:, 1]
+            yield roots[places], np.ascontiguousarray(rows[:, 2:])
 
     distinct, by_chunk = np.unique(roots), np.argsort(owners, kind="stable")
     sums = add_up(distinct, member_rows(), reduction.layout.width, reduction.columns)
-    pieces = (context.scratch.open(reduction.stage, chunk) for chunk in chunks.overlapping(box))
+    pieces = map(open_chunk, chunks.overlapping(box))
     counted = [piece.counts("fragments") for piece in pieces if "fragments" in piece]
     arrays: Arrays = {
-        "by_chunk": Sections.grouped(owners[by_chunk], members[by_chunk], roots[by_chunk]),
+        "by_chunk": Sections.grouped(owners[by_chunk], numbers[by_chunk], roots[by_chunk]),
         "by_stripe": Sections.grouped(members // stripe, members),
         "sums": Sections.grouped(distinct // stripe, distinct, sums.T),
         "roots": count_by_stripe([*counted, (members // stripe, np.full(len(members), -1))]),

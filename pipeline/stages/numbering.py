@@ -4,10 +4,9 @@
 5. number  each slab: its regions in order, their labels by chunk, and its part of the table
 """
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +15,8 @@ import numpy as np
 from pipeline.algorithms.backend import Fragments
 from pipeline.algorithms.run_lengths import LabelledChunk, RunLengths
 from pipeline.base.geometry import Box
-from pipeline.base.pieces import Arrays, Sections
-from pipeline.merge.faces import NO_FRAGMENT
-from pipeline.merge.join import replace_members
-from pipeline.merge.numbering import add_up, groups
+from pipeline.base.pieces import Arrays, Piece, Sections
+from pipeline.merge.numbering import Roots, groups
 from pipeline.merge.slabs import slab_bytes
 from pipeline.merge.tree import MergeTree
 from pipeline.results.manifest import OutputWriter
@@ -91,37 +88,33 @@ def _plan_slabs(context: TaskContext, _: int, reduction: Reduction, tree: MergeT
 def _number(context: TaskContext, slab: int, reduction: Reduction, tables: Sequence[Table]) -> None:
     """A task: one slab's labels by chunk, and its part of each table."""
     slabs, chunks = reduction.open(context, "slabs"), context.plan.chunks
+    open_leaf = cache(partial(reduction.open, context, "roots"))
     tree, (start, stop) = MergeTree(chunks, slabs["tree"]), slabs["edges"][slab : slab + 2].tolist()
     box, leaves = reduction.stripes.box(start, stop, chunks.shape), slabs.rows("leaves", slab, slab + 1)[0].tolist()
-    rows = {}  # of the roots, by chunk
+    before, after, total = slabs["before"][[slab, slab + 1, -1]].tolist()
+    members, near = {}, []
     for leaf in leaves:
-        (members,), near = (
-            reduction.open(context, "roots", leaf).rows("by_stripe", start, stop),
-            box & tree.pixels(leaf),
-        )
-        for chunk in chunks.overlapping(near) if near.size else ():
-            if "fragments" in (piece := context.scratch.open(reduction.stage, chunk)):
-                firsts, sums = piece.rows("fragments", start, stop)
-                is_root = members.searchsorted(firsts) == members.searchsorted(firsts, "right")
-                rows[chunk] = (firsts, sums) if is_root.all() else (firsts[is_root], sums[is_root])
-    owners = np.array(sorted(rows), np.int64)
-    counts = [len(rows[chunk][0]) for chunk in owners.tolist()]
-    roots = np.concatenate([np.empty(0, np.int64), *(rows[chunk][0] for chunk in owners.tolist())])
-    regions, (before, total) = np.sort(roots, kind="stable"), slabs["before"][[slab, -1]].tolist()
-    labels = (before + 1 + regions.searchsorted(roots)).astype(label_dtype(total))
-
-    of_members = (reduction.open(context, "roots", leaf).rows("sums", start, stop) for leaf in leaves)
-    all_rows = itertools.chain(map(rows.pop, owners.tolist()), of_members)
-    sums = add_up(regions, all_rows, reduction.layout.width, reduction.columns)
+        (members[leaf],), inside = open_leaf(leaf).rows("by_stripe", start, stop), box & tree.pixels(leaf)
+        near += [(chunk, leaf) for chunk in chunks.overlapping(inside)] if inside.size else []
+    roots, stops = Roots(after - before, reduction.layout.width), {}
+    for chunk, leaf in sorted(near):
+        if "fragments" in (piece := context.scratch.open(reduction.stage, chunk)):
+            firsts, rows = piece.rows("fragments", start, stop)
+            stops[chunk] = roots.add(firsts, rows, members[leaf])
+    order, sums = roots.in_order((open_leaf(leaf).rows("sums", start, stop) for leaf in leaves), reduction.columns)
     reduction.layout.carry(sums)
-    in_order = np.arange(before + 1, before + 1 + len(regions), dtype=labels.dtype)
+    in_order, labels = (
+        np.arange(before + 1, after + 1, dtype=label_dtype(total)),
+        np.empty(len(order), label_dtype(total)),
+    )
+    labels[order] = in_order
     outputs = OutputWriter(context.folder)
     for table in tables:
         from pipeline.results.table import part_name, write_part  # pyarrow is slow to import
 
         write_part(outputs, table.folder / part_name(slab), table.columns(in_order, sums))
-    facts: dict[str, Any] = {"files": outputs.written, "regions": len(regions), "tally": Tally.of(in_order, sums[0])}
-    arrays = {"labels": Sections(owners, np.cumsum(counts), roots, labels)}
+    facts: dict[str, Any] = {"files": outputs.written, "regions": len(order), "tally": Tally.of(in_order, sums[0])}
+    arrays = {"labels": Sections(np.array(list(stops)), np.array(list(stops.values()), np.int64), labels, roots.names)}
     context.scratch.write(reduction.key("number"), slab, arrays, **facts)
 
 
@@ -130,7 +123,7 @@ class Labels:
 
     def __init__(self, context: TaskContext, reduction: Reduction) -> None:
         self._context, self._reduction, self._chunks = context, reduction, context.plan.chunks
-        self._open = lru_cache(16)(partial(reduction.open, context))
+        self._open = lru_cache(64)(partial(reduction.open, context))
         self._slabs = slabs = self._open("slabs")
         self._tree, self._edges = MergeTree(self._chunks, slabs["tree"]), slabs["edges"]
         self._dtype = label_dtype(slabs.facts["regions"])
@@ -143,31 +136,33 @@ class Labels:
     def chunk(self, index: int) -> LabelledChunk:
         """A chunk, with the label of each fragment."""
         box, piece = self._chunks.box(index), self._context.scratch.open(self._reduction.stage, index)
-        if "fragments" not in piece:
+        if "fragments" in piece:
+            runs = RunLengths(piece["starts"], piece["values"])
+        else:
             runs = Fragments.masked(box.shape, self._reduction.layout).runs
-            return LabelledChunk(box, runs, np.zeros(1, self._dtype))
-        labels = self._labels_of(index, *piece.rows("fragments", arrays=slice(1)))
-        return LabelledChunk(box, RunLengths(piece["starts"], piece["values"]), np.pad(labels, (1, 0)))
+        return LabelledChunk(box, runs, self.of_fragments(index, piece))
 
-    def first_layer(self, index: int, axis: int) -> np.ndarray:
-        """The labels at a chunk's start along an axis."""
-        piece = self._context.scratch.open(self._reduction.stage, index)
-        if f"first_{axis}" not in piece:
-            whole = self.chunk(index)
-            return whole.labels[whole.runs.read(Box.of(whole.box.shape).section(axis, 0))]
-        names, places = np.unique(piece[f"first_{axis}"], return_inverse=True)
-        labels = self._labels_of(index, names[names != NO_FRAGMENT])
-        return np.pad(labels, (len(names) - len(labels), 0))[places]
-
-    def _labels_of(self, chunk: int, names: np.ndarray) -> np.ndarray:
-        """The labels of some fragments of a chunk. It changes `names` to their roots."""
-        leaf, labels = int(self._tree.holding(np.array([chunk]))[0]), np.empty(len(names), self._dtype)
-        replace_members(names, *self._open("roots", leaf).rows("by_chunk", chunk, chunk + 1))
-        for slab, in_slab in groups(self._edges.searchsorted(names // self._reduction.stripes.pixels, "right") - 1):
-            for owner, places in groups(self._chunks.cells_of(names[in_slab])):
-                roots, numbers = self._open("number", slab).rows("labels", owner, owner + 1)
-                labels[in_slab[places]] = numbers[roots.searchsorted(names[in_slab[places]])]
+    def of_fragments(self, chunk: int, piece: Piece) -> np.ndarray:
+        """The label of each fragment number of a chunk, whose piece is open. The number 0 has the label 0."""
+        labels = np.zeros(piece.facts["fragments"] + 1, self._dtype)
+        if len(labels) == 1:
+            return labels
+        leaf = int(self._tree.holding(np.array([chunk]))[0])
+        members, roots = self._open("roots", leaf).rows("by_chunk", chunk, chunk + 1)
+        is_root = np.ones(len(labels), bool)
+        is_root[0] = is_root[members] = False
+        own = (self._open("number", slab) for slab in np.unique(self._slab_of(piece.counts("fragments")[0])).tolist())
+        labels[is_root] = np.concatenate([each.rows("labels", chunk, chunk + 1, slice(1))[0] for each in own])
+        slabs, owners = self._slab_of(roots // self._reduction.stripes.pixels), self._chunks.cells_of(roots)
+        for key, places in groups(slabs * len(self._chunks) + owners):
+            slab, owner = divmod(key, len(self._chunks))
+            numbers, names = self._open("number", slab).rows("labels", owner, owner + 1)
+            labels[members[places]] = numbers[names.searchsorted(roots[places])]
         return labels
+
+    def _slab_of(self, stripes: np.ndarray) -> np.ndarray:
+        """The slab of each stripe, or the nearest if the stripe has no root."""
+        return np.clip(self._edges.searchsorted(stripes, "right") - 1, 0, len(self._edges) - 2)
 
 
 def read_chunks(context: TaskContext, block: Box, reduction: Reduction) -> list[LabelledChunk]:

@@ -35,11 +35,13 @@ class Shuffle:
     def send(self, context: TaskContext, index: int, rows: Mapping[str, Addressed], **facts: Any) -> None:
         """Leave a task's piece, with some kinds of rows by name."""
         arrays, targets = {}, set()
-        for name, (addresses, *columns) in rows.items():
+        for name, (addresses, *wide) in rows.items():
+            columns = list(map(_narrow, wide))
             if (addresses[1:] < addresses[:-1]).any():
-                order = np.argsort(addresses, kind="stable")
+                keys = addresses.astype(np.min_scalar_type(addresses.max()))  # short ones get a radix sort
+                order = np.argsort(keys, kind="stable")
                 addresses, columns = addresses[order], [column.take(order, axis=0) for column in columns]
-            arrays[name] = Sections.grouped(addresses, *map(_narrow, columns))
+            arrays[name] = Sections.grouped(addresses, *columns)
             targets |= set(arrays[name].index[:, 0].tolist())
         context.scratch.write(self.key, index, arrays, targets=sorted(targets), **facts)
 

@@ -57,7 +57,8 @@ def test_frames_decode_to_the_tiles_of_each_level(gpu, kind, shape, tile):
     grid = Grid((128, 1024, 1024) if tile[2] > 1 else (4, 8, 4), tile)
     with gpu.stream():
         pieces = [piece_of(labels, chunks.box(index)) for index in range(len(chunks))]
-        frames, coarse = gpu.pack(pieces, Box.of(shape), [Tiles(step, grid) for step in steps], (2, 4, 4))
+        frames, coarse, tally = gpu.pack(pieces, Box.of(shape), [Tiles(step, grid) for step in steps], (2, 4, 4))
+    assert tally == [np.count_nonzero(labels), labels.sum(dtype=np.uint64)]
     assert np.array_equal(coarse, labels[::2, ::4, ::4])
     for (dz, dy, dx), found in zip(steps, frames, strict=True):
         sampled, expected = labels[::dz, ::dy, ::dx], {}

@@ -11,6 +11,7 @@ from scipy import ndimage, sparse
 
 import pipeline
 from pipeline.algorithms.adjacency import Adjacency, merge_edges
+from pipeline.algorithms.contacts import contacts
 from pipeline.algorithms.run_lengths import RunLengths
 from pipeline.algorithms.shapes import add_moments, shape_columns
 from pipeline.algorithms.sums import SumLayout
@@ -169,7 +170,7 @@ def test_axes_are_the_same_at_the_far_corner_of_the_largest_image(ndim):
 def test_edges_of_noise_and_of_far_apart_labels():
     labels = np.random.default_rng(0).integers(0, 200, (6, 30, 70)).astype(np.uint32)  # they overfill the first table
     names = np.append(0, np.sort(np.random.default_rng(0).integers(1, 2**40, 199)))
-    found = merge_edges(Adjacency.of((1, 1, 1), 3).inside(RunLengths.encode(labels), 70, names))
+    found = merge_edges(Adjacency.of((1, 1, 1), 3).inside(contacts(RunLengths.encode(labels), 70, 199, 3, 3), names))
     pairs = np.concatenate([np.stack([np.delete(labels, e, a).ravel() for e in (0, -1)], 1) for a in range(3)])
     pairs, counts = np.unique(np.sort(names[pairs[pairs[:, 0] != pairs[:, 1]]])[:, ::-1], axis=0, return_counts=True)
     assert np.array_equal(found, np.column_stack([pairs[:, ::-1], counts]))

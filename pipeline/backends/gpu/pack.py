@@ -7,21 +7,20 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from pipeline.algorithms.backend import Frames, Tiles
+from pipeline.algorithms.backend import Packed, Tiles
 from pipeline.algorithms.run_lengths import WORD, LabelledChunk
 from pipeline.backends.gpu import zstd
 from pipeline.backends.gpu.arguments import Buffer
 from pipeline.backends.gpu.runtime import Program, Runtime
 from pipeline.base.geometry import Box, Grid, Vec, ceil_div, vec
 
-_ROOM = (
-    8 * zstd.BLOCK
-)  # the most bytes of a block: a label takes 4 bytes as a literal, and under 7 as a sequence of its own
+_ROOM = 8 * zstd.BLOCK  # the most bytes of a block: a label takes 4 as a literal, and under 7 as a sequence of its own
+_TALLY_THREADS = 2**15
 
 
 def pack(
     runtime: Runtime, pieces: Iterable[LabelledChunk], block: Box, levels: Sequence[Tiles], next_step: Vec | None
-) -> tuple[list[Frames], np.ndarray | None]:
+) -> Packed:
     """Paint a block of uint32 labels, and compress the tiles of each level. See `Packer.pack`."""
     sizes = {"BLOCK": zstd.BLOCK, "ACCURACY": zstd.ACCURACY, "CODES": zstd.CODES, "HEADER_BYTES": len(zstd.HEADER)}
     program = runtime.program("pack.cu", ROOM=_ROOM, WORD=WORD, **sizes)
@@ -43,6 +42,9 @@ def pack(
             **painted,
             at=shared.within(block).start,
         )
+
+    totals = runtime.zeros(2, np.uint64)
+    runtime.launch(program, "tally_labels", min(block.size, _TALLY_THREADS), **painted, totals=totals)
 
     def sampled(step: Vec) -> Vec:
         return vec(map(ceil_div, block.shape, step))
@@ -68,7 +70,7 @@ def pack(
     for level in levels:
         numbers = level.grid.overlapping(Box.of(sampled(level.step)))
         by_level.append({number: frame for number, frame in zip(numbers, frames, strict=False) if frame})
-    return by_level, None if coarse is None else runtime.download(coarse)
+    return Packed(by_level, None if coarse is None else runtime.download(coarse), runtime.download(totals).tolist())
 
 
 def _encode(runtime: Runtime, program: Program, tiles: Buffer, blocks: np.ndarray) -> list[memoryview | None]:

@@ -1,6 +1,8 @@
 """Merge a graph in one task: on the GPU if it fits there, else on the host."""
 
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
@@ -10,12 +12,12 @@ from pipeline.algorithms import hierarchy
 from pipeline.algorithms.backend import GraphPart, Merger
 from pipeline.backends import get_backend
 from pipeline.base.device import DeviceMemoryError
-from pipeline.base.idle_threads import parallel_for
+from pipeline.base.machine import allowed_cores
 from pipeline.stages.hierarchy.problem import Problem, ReadJoins
 from pipeline.stages.runner import StageRunner, TaskContext
 
 _KEY = "whole"
-_PARTS_AT_ONCE = 16
+_MOST_THREADS = 16
 _HOST_BYTES = 12  # for each region that a GPU merges
 
 
@@ -46,11 +48,14 @@ def _merge(context: TaskContext, _: int, problem: Problem, fits_host: bool, key:
 
 
 def _read_parts(problem: Problem) -> Iterator[GraphPart]:
-    held: dict[int, GraphPart] = {}
-    for start in range(0, problem.graph.parts, _PARTS_AT_ONCE):
-        some = range(start, min(start + _PARTS_AT_ONCE, problem.graph.parts))
-        parallel_for(lambda part: held.update({part: problem.read(part)}), some)
-        yield from map(held.pop, some)
+    """The parts, decoded a few ahead on all cores: the machine's other workers have nothing to do now."""
+    threads = min(allowed_cores(), _MOST_THREADS)
+    with ThreadPoolExecutor(threads) as pool:
+        ahead = deque(pool.submit(problem.read, part) for part in range(min(threads, problem.graph.parts)))
+        for part in range(threads, threads + problem.graph.parts):
+            if part < problem.graph.parts:
+                ahead.append(pool.submit(problem.read, part))
+            yield ahead.popleft().result()
 
 
 def _read_graph(problem: Problem) -> hierarchy.Graph:
