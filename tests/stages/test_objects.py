@@ -84,7 +84,9 @@ def test_shards_and_chunks_give_the_files_of_one_piece(tmp_path, monkeypatch, se
     whole = run_on(image, tmp_path / "whole", compute={"chunk": 100}, **sections)
     rounds, offer = set(), shards._offer
     monkeypatch.setattr(
-        shards, "_offer", lambda *given, now: rounds.add((now.planned, len(now.starts))) or offer(*given, now)
+        shards,
+        "_offer",
+        lambda *given, now, **more: rounds.add((now.planned, len(now.starts))) or offer(*given, now, **more),
     )
     monkeypatch.setattr(image_run, "reduction_budget", lambda _: [1, 5000][seed % 2])  # to the end, or most of the way
     sharded = run_on(image, tmp_path / "shards", compute={"chunk": 17}, **sections)
@@ -98,11 +100,11 @@ def test_an_interrupted_merge_goes_on_from_its_last_round(tmp_path, monkeypatch)
     monkeypatch.setattr(image_run, "reduction_budget", lambda _: 1)
     seen, offer = [], shards._offer
 
-    def fail_in_the_fourth_round(*given, now):
+    def fail_in_the_fourth_round(*given, now, **more):
         seen.append(now.planned)
         if len(seen) == 4:
             raise RuntimeError("interrupted")
-        offer(*given, now)
+        offer(*given, now, **more)
 
     monkeypatch.setattr(shards, "_offer", fail_in_the_fourth_round)
     config = config_for(tmp_path / "whole" / "image.tif", tmp_path / "out", **sections)
