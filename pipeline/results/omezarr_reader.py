@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -44,42 +44,46 @@ class LayerReader:
     def read(self, box: Box, each: Callable[..., Any] = map, stride: int = 1) -> np.ndarray:
         """A box as (z, y, x), with every `stride`th row and column. `each` may be a thread pool's map."""
         out = np.zeros((box.shape[0], *(ceil_div(side, stride) for side in box.shape[1:])), self.dtype)
-        list(each(partial(self._paste, box, (1, stride, stride), out), self.tiles.overlapping(box)))
-        return out
-
-    def _paste(self, box: Box, steps: Vec, out: np.ndarray, index: int) -> None:
         try:
-            data = self._decode(index)
-        except DamagedError:
+            list(each(partial(self._paste, box, (1, stride, stride), out), self._stored(box)))
+        except UserError:
             raise
         except (OSError, RuntimeError, ValueError) as error:
             raise UserError(f"{self._folder} is damaged: {error}") from error
-        if data:
-            place = self.tiles.box(index)
-            if len(data) != math.prod(self.tile) * self.dtype.itemsize:
-                raise DamagedError(self._folder)
-            tile = np.frombuffer(data, self.dtype).reshape(self.tile)
-            shared = (place & box).within(box)
-            to = Box(vec(map(ceil_div, shared.start, steps)), vec(map(ceil_div, shared.stop, steps)))
-            first = np.multiply(to.start, steps) + box.start - place.start
-            out[to.slices] = tile[tuple(map(slice, first, (place & box).within(place).stop, steps))]
+        return out
 
-    def _decode(self, index: int) -> bytes | None:
-        """A tile's pixels, or None for a tile of zeros, which is not stored."""
-        position = self.tiles.position(index)
-        if not self._sharded:
-            stored = self._files.get(self._folder.joinpath(*map(str, position[-self._ndim :])))
-            return imagecodecs.blosc_decode(stored.checked().read_bytes()) if stored else None
-        shard, within = np.divmod(position, self._in_shard.counts)
-        if (stored := self._files.get(self._folder.joinpath("c", *map(str, shard[-self._ndim :])))) is None:
-            return None
-        with stored.checked().open("rb") as file:
-            file.seek(16 * (int(within @ self._in_shard.strides) - len(self._in_shard)) - 4, 2)
-            offset, size = np.frombuffer(file.read(16), "<u8").tolist()
-            if offset == ABSENT:
-                return None
-            file.seek(offset)
-            return imagecodecs.zstd_decode(file.read(size))
+    def _paste(self, box: Box, steps: Vec, out: np.ndarray, stored: tuple[int, bytes]) -> None:
+        place, data = (
+            self.tiles.box(stored[0]),
+            (imagecodecs.zstd_decode if self._sharded else imagecodecs.blosc_decode)(stored[1]),
+        )
+        if len(data) != math.prod(self.tile) * self.dtype.itemsize:
+            raise DamagedError(self._folder)
+        tile, shared = np.frombuffer(data, self.dtype).reshape(self.tile), place & box
+        inner = shared.within(box)
+        to = Box(vec(map(ceil_div, inner.start, steps)), vec(map(ceil_div, inner.stop, steps)))
+        first = (at * step + a - b for at, step, a, b in zip(to.start, steps, box.start, place.start, strict=True))
+        out[to.slices] = tile[tuple(map(slice, first, shared.within(place).stop, steps))]
+
+    def _stored(self, box: Box) -> Iterator[tuple[int, bytes]]:
+        """The tiles that meet a box, compressed. A tile of zeros is not stored."""
+        files = Grid(self.shape, self._in_shard.shape) if self._sharded else self.tiles
+        for number in files.overlapping(box):
+            names = map(str, files.position(number)[-self._ndim :])
+            if (stored := self._files.get(self._folder.joinpath("c" if self._sharded else "", *names))) is None:
+                continue
+            with stored.checked().open("rb") as file:
+                if not self._sharded:
+                    yield number, file.read()
+                    continue
+                file.seek(-16 * len(self._in_shard) - 4, 2)
+                index, shard = np.frombuffer(file.read()[:-4], "<u8").reshape(-1, 2).tolist(), files.box(number)
+                inner = self._in_shard.overlapping((box & shard).within(shard))
+                for tile, within in zip(self.tiles.overlapping(box & shard), inner, strict=True):
+                    offset, size = index[within]
+                    if offset != ABSENT:
+                        file.seek(offset)
+                        yield tile, file.read(size)
 
     def _json(self, path: Path) -> Any:
         text = self._files.require(path).checked().read_bytes()
