@@ -4,7 +4,6 @@ import math
 import multiprocessing
 import resource
 import tempfile
-import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
@@ -82,22 +81,17 @@ def _write_faces(context: TaskContext, index: int, case: Case) -> None:
     context.scratch.write("segment", index, arrays, {*faces, "on_faces"}, fragments=len(firsts), runs=0)
 
 
-def _segment(runner: StageRunner, case: Case) -> int:
-    """Returns the number of fragments."""
-    done = runner.complete("segment", partial(_write_faces, case=case), len(runner.context.plan.chunks))
-    return sum(facts["fragments"] for facts in done.facts)
-
-
 def _reduce(folder: Path, case: Case) -> tuple[int, dict[str, float], float, int]:
     runner = _runner(folder, case)
-    fragments, reduction = _segment(runner, case), reduction_of(runner.context.plan)
+    reduction = reduction_of(runner.context.plan)
     table = Table(REGIONS.table_path(folder), lambda _, sums: reduction.layout.columns(sums, 1))
-    runner.seconds, started = {}, time.perf_counter()
     numbered = reduce(runner, reduction, partial(_write_faces, case=case), [table])
+    fragments = int(numbered.fragments[:, 0].sum())
     if (numbered.count, numbered.tally.pixels) != (fragments - case.pairs, fragments):
         raise AssertionError("the reduction lost or invented fragments")
+    del runner.seconds[reduction.stage]  # which made the input
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return fragments, runner.seconds, time.perf_counter() - started, peak
+    return fragments, runner.seconds, sum(runner.seconds.values()), peak
 
 
 def rows(_: Path) -> Iterator[Row]:

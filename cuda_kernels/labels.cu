@@ -1,6 +1,7 @@
 // The labelling of a core: its fragments, their run-length encoding and their sums.
 // pipeline/algorithms/run_lengths.py and sums.py describe the results.
-// Constants: CHANNELS, AXES, NDIM, PIXEL, WORD, LIMB_BITS, VALUE_LIMBS, SQUARE_LIMBS, and the columns *_AT and WIDTH.
+// Constants: CHANNELS, AXES, NDIM, PIXEL, WORD, LIMB_BITS, VALUE_LIMBS, SQUARE_LIMBS, EXTENDED, and the columns *_AT
+// and WIDTH.
 //
 // `parent` is the core's flattened components. Rows are cut into words of WORD pixels. A count of fragments and a
 // count of runs are packed in one u64: fragments << 32 | runs.
@@ -92,6 +93,13 @@ FUNCTION void add_value(PIXEL pixel, Scale per_grid, i64* limbs) {
 #endif
 }
 
+// The sum of a power, up to 2, of `count` integers from `first` on.
+FUNCTION i64 power_sum(i64 first, int count, int power) {
+    const int steps = count * (count - 1) / 2;
+    if (power < 2) return power ? count * first + steps : count;
+    return first * (count * first + 2 * steps) + steps * (2 * count - 1) / 3;
+}
+
 // Add each run's pixels to its fragment's sums, with a thread for each run.
 // `in_extended` is where the core starts in `filtered`, and `in_window` where it starts in `pixels` and `unfiltered`.
 KERNEL add_runs(GLOBAL const u32* RESTRICT values, GLOBAL const u32* RESTRICT places, int runs,
@@ -123,6 +131,22 @@ KERNEL add_runs(GLOBAL const u32* RESTRICT values, GLOBAL const u32* RESTRICT pl
         ATOMIC_MIN64(&row[LOWEST_AT + a], lowest[3 - NDIM + a]);
         ATOMIC_MAX64(&row[HIGHEST_AT + a], highest[3 - NDIM + a]);
     }
+#if EXTENDED
+    // A moment is a sum over a box, and so the product of a sum along each axis.
+    const int counts[3] = {1, height, width};
+    int column = MOMENTS_AT;
+#pragma unroll
+    for (int a = 3 - NDIM; a < 3; a++) {
+#pragma unroll
+        for (int b = a; b < 3; b++, column += 2) {
+            i64 moment = 1;
+#pragma unroll
+            for (int axis = 0; axis < 3; axis++) moment *= power_sum(lowest[axis], counts[axis], (axis == a) + (axis == b));
+            ATOMIC_ADD64(&row[column], moment & LIMB);
+            if (moment > LIMB) ATOMIC_ADD64(&row[column + 1], moment >> LIMB_BITS);
+        }
+    }
+#endif
     for (int c = 0; c < CHANNELS; c++) {
         GLOBAL const int* features = filtered + (i64)c * volume(extended) + ravel(plus(at, in_extended), extended);
         GLOBAL const PIXEL* samples = pixels + (i64)ravel(plus(at, in_window), window) * CHANNELS + c;
@@ -131,12 +155,12 @@ KERNEL add_runs(GLOBAL const u32* RESTRICT values, GLOBAL const u32* RESTRICT pl
         for (int y = 0; y < height; y++) {
             for (int x = 0; x < width; x++) {
                 feature += features[y * extended.x + x];
-                if (MOMENTS_AT > UNFILTERED_AT) plain_feature += plain[y * window.x + x];
+                if (EXTENDED) plain_feature += plain[y * window.x + x];
                 add_value(samples[(i64)(y * window.x + x) * CHANNELS], per_grid[c], limbs);
             }
         }
         ATOMIC_ADD64(&row[FEATURES_AT + c], feature);
-        if (MOMENTS_AT > UNFILTERED_AT) ATOMIC_ADD64(&row[UNFILTERED_AT + c], plain_feature);
+        if (EXTENDED) ATOMIC_ADD64(&row[UNFILTERED_AT + c], plain_feature);
 #pragma unroll
         for (int l = 0; l < VALUE_LIMBS; l++) ATOMIC_ADD64(&row[VALUES_AT + c * VALUE_LIMBS + l], limbs[l]);
 #pragma unroll

@@ -38,7 +38,7 @@ class Adjacency:
         return ["low", "high", "faces", *(["area"] if self.areas != (1, 1, 1) else [])]
 
     def inside(self, contacts: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """The edges from a chunk's `contacts`, in about the order of their higher label. Some may be repeated."""
+        """The edges from a chunk's `contacts`, in any order. Some may be repeated."""
         return _relabel(contacts, labels, np.array(self.areas[-self.ndim :]), len(self.names))
 
     def across(self, before: np.ndarray, after: np.ndarray, axis: int) -> np.ndarray:

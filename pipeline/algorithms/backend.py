@@ -65,6 +65,7 @@ class Fragments:
     firsts: np.ndarray  # each fragment's first pixel, as a raster index in the whole image
     sums: np.ndarray  # (fragments, SumLayout.width)
     crossings: tuple[np.ndarray, ...]  # for each axis: which pixels of the core's last layer link to the next chunk
+    contacts: np.ndarray | None = None  # as `algorithms.contacts` has them, in any order, if a GPU found them
 
     @classmethod
     def masked(cls, shape: Vec, layout: SumLayout) -> "Fragments":

@@ -70,4 +70,9 @@ def flush(path: Path) -> None:
 def write_json(path: Path, data: Any, sync: bool = False) -> None:
     """Write plain data as indented JSON, atomically."""
     with atomic_path(path, sync=sync) as partial:
-        partial.write_text(json.dumps(data, indent=2) + "\n", encoding="utf-8")
+        partial.write_bytes(json_bytes(data))
+
+
+def json_bytes(data: Any) -> bytes:
+    """Plain data as the content of an indented JSON file."""
+    return json.dumps(data, indent=2).encode() + b"\n"

@@ -8,7 +8,7 @@ never gives wrong numbers.
 import io
 import itertools
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ from pipeline.base.errors import DamagedError
 from pipeline.base.files import atomic_path
 
 _LONGEST_HEADER = 2**26
+_HEAD = 2**15  # bytes that are read when a piece is opened
+_MOST_PACKED = 2**30  # bytes of an array; LZ4 takes no more than twice that
 
 
 class Sections:
@@ -49,16 +51,14 @@ def write_piece(
     path: Path, within: Path, tag: str, arrays: Arrays, packed: Collection[str] = (), facts: Any = None
 ) -> None:
     """Write a piece below the folder `within`. The arrays in `packed` are compressed. `facts` is a little JSON data."""
-    blocks: list[Any] = []
-    size = 0
+    blocks: list[tuple[Any, list[Any]]] = []
 
     def add(array: np.ndarray, pack: bool = False, checked: bool = True) -> list[Any]:
-        nonlocal size
         block: Any = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        pack = pack and array.size > 0
-        blocks.append(block := imagecodecs.zstd_encode(block, level=1) if pack else block)
-        size += len(block)
-        return [array.dtype.str, array.shape, size - len(block), len(block), pack, crc(block) if checked else None]
+        pack = pack and 0 < len(block) <= _MOST_PACKED
+        block = imagecodecs.lz4_encode(block) if pack else block
+        blocks.append((block, [array.dtype.str, array.shape, 0, len(block), pack, crc(block) if checked else None]))
+        return blocks[-1][1]
 
     entries = {
         name: [add(item.index), *(add(array, checked=False) for array in item.arrays)]
@@ -66,9 +66,13 @@ def write_piece(
         else [add(item, name in packed)]
         for name, item in arrays.items()
     }
+    blocks.sort(key=lambda each: len(each[0]))  # so that a reader gets the small ones together with the header
+    size = 0
+    for block, entry in blocks:
+        entry[2], size = size, size + len(block)
     header = json.dumps({"tag": tag, "size": size, "facts": facts, "arrays": entries}).encode() + b"\n"
-    with atomic_path(path, within) as partial, partial.open("wb") as file:
-        file.writelines([b"%08x " % crc(header), header, *blocks])
+    with atomic_path(path, within) as partial, partial.open("wb", _HEAD) as file:
+        file.writelines([b"%08x " % crc(header), header, *(block for block, _ in blocks)])
 
 
 class Piece:
@@ -76,8 +80,13 @@ class Piece:
 
     def __init__(self, path: Path, tag: str) -> None:
         self.path = path
-        with io.BufferedReader(self._file()) as file:
-            line, length = file.readline(_LONGEST_HEADER), file.seek(0, 2)
+        with self._file() as file:
+            head = file.read(_HEAD)
+            while b"\n" not in head and len(head) < _LONGEST_HEADER and (more := file.read(len(head))):
+                head += more
+            length = file.seek(0, 2)
+        line = head[: head.find(b"\n") + 1]
+        self._head = np.frombuffer(head, np.uint8)[len(line) :]
         self.checksum = crc(line[9:])  # it covers the arrays too, through theirs
         if not line.endswith(b"}\n") or line[:9] != b"%08x " % self.checksum:
             raise DamagedError(path)
@@ -94,16 +103,19 @@ class Piece:
 
     def __getitem__(self, name: str) -> np.ndarray:
         """An array; or of sections, their index."""
+        return self.read(name)
+
+    def read(self, name: str, allocate: Callable[[tuple[int, ...], np.dtype], np.ndarray] = np.empty) -> np.ndarray:
+        """As indexing, into an array from `allocate`."""
         dtype, shape, offset, size, packed, checksum = self._entries[name][0]
-        out = np.empty(shape, dtype)
+        out = allocate(tuple(shape), np.dtype(dtype))
         raw = out.reshape(-1).view(np.uint8)
         stored = np.empty(size, np.uint8) if packed else raw
-        with self._file() as file:
-            self._read(file, offset, stored)
+        self._read(offset, stored)
         if crc(stored) != checksum:
             raise DamagedError(self.path)
         if packed:
-            imagecodecs.zstd_decode(stored, out=raw)
+            imagecodecs.lz4_decode(stored, out=raw)
         return out
 
     def counts(self, name: str) -> tuple[np.ndarray, np.ndarray]:
@@ -116,14 +128,14 @@ class Piece:
         index, found = self._index(name), []
         first, last = index[:, 0].searchsorted((start, stop)).tolist()
         ends = [int(index[first - 1, 1]) if first else 0, *index[first:last, 1].tolist()]
-        with self._file() as file:
-            for column, (dtype, shape, offset, size, *_) in list(enumerate(self._entries[name][1:], 2))[arrays]:
-                out = np.empty((ends[-1] - ends[0], *shape[1:]), dtype)
-                self._read(file, offset + ends[0] * (size // max(shape[0], 1)), out.reshape(-1).view(np.uint8))
-                for top, bottom, checksum in zip(ends, ends[1:], index[first:last, column].tolist(), strict=False):
-                    if crc(out[top - ends[0] : bottom - ends[0]]) != checksum:
-                        raise DamagedError(self.path)
-                found.append(out)
+        for column, (dtype, shape, offset, size, *_) in list(enumerate(self._entries[name][1:], 2))[arrays]:
+            out, row_bytes = np.empty((ends[-1] - ends[0], *shape[1:]), dtype), size // max(shape[0], 1)
+            raw = out.reshape(-1).view(np.uint8)
+            self._read(offset + ends[0] * row_bytes, raw)
+            for top, bottom, checksum in zip(ends, ends[1:], index[first:last, column].tolist(), strict=False):
+                if crc(raw[(top - ends[0]) * row_bytes : (bottom - ends[0]) * row_bytes]) != checksum:
+                    raise DamagedError(self.path)
+            found.append(out)
         return found
 
     def verify(self) -> None:
@@ -140,12 +152,16 @@ class Piece:
             self._indices[name] = self[name]
         return self._indices[name]
 
-    def _read(self, file: io.FileIO, offset: int, out: np.ndarray) -> None:
-        file.seek(self._start + offset)
-        while len(out):
-            if not (count := file.readinto(out.data)):
-                raise DamagedError(self.path, "cut off")
-            out = out[count:]
+    def _read(self, offset: int, out: np.ndarray) -> None:
+        if offset + len(out) <= len(self._head) or not len(out):
+            out[:] = self._head[offset : offset + len(out)]
+            return
+        with self._file() as file:
+            file.seek(self._start + offset)
+            while len(out):
+                if not (count := file.readinto(out.data)):
+                    raise DamagedError(self.path, "cut off")
+                out = out[count:]
 
     def _file(self) -> io.FileIO:
         """It has no buffer: each call of the system lets another thread take the GIL, and a buffer makes more."""

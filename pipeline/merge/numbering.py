@@ -29,15 +29,18 @@ class Roots:
         self._filled = _copy_roots(firsts, sums, members, self.names, self._rows, self._filled)
         return self._filled
 
-    def in_order(self, more: Iterable[Rows], columns: Columns) -> tuple[np.ndarray, np.ndarray]:
-        """The order that sorts the roots, and in that order their sums as (column, region), with `more` added."""
+    def in_order(self, more: Iterable[Rows], columns: Columns) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The order that sorts the roots; in that order their sums, (column, region), and which got some of `more`."""
         assert self._filled == len(self.names)
         order = np.argsort(self.names, kind="stable")
         regions, sums = self.names[order], _transposed(self._rows, order)
         del self._rows
+        added = np.zeros(len(order), bool)
         for names, values in more:
-            _add_rows(regions.searchsorted(names), values, *columns, sums)
-        return order, sums
+            places = regions.searchsorted(names)
+            _add_rows(places, values, *columns, sums)
+            added[places] = True
+        return order, sums, added
 
 
 def add_up(regions: np.ndarray, rows: Iterable[Rows], width: int, columns: Columns) -> np.ndarray:

@@ -76,7 +76,7 @@ def _within(part: StoredFile, first: int, before: int, rungs: int) -> np.ndarray
     parents, joined_on = read_part(part, ["parent", "rung"]).values()
     joins = joined_on < rungs
     inside = joins & (parents >= first)
-    roots = np.where(inside, parents - first, np.arange(len(parents)))
-    while not np.array_equal(higher := roots[roots], roots):
-        roots = higher
-    return np.where(joins, -parents, before + np.cumsum(~joins))[roots]
+    roots, climbing = np.where(inside, parents - first, np.arange(len(parents))), np.flatnonzero(inside)
+    while len(climbing := climbing[inside.take(roots.take(climbing))]):
+        roots[climbing] = roots.take(roots.take(climbing))
+    return np.where(joins, -parents, before + np.cumsum(~joins)).take(roots)

@@ -14,9 +14,10 @@ import google_crc32c
 import imagecodecs
 import numpy as np
 
+from pipeline.base.files import json_bytes
 from pipeline.base.geometry import Box, Grid, Vec, ceil_div, vec
 from pipeline.results.manifest import OutputWriter
-from pipeline.results.omezarr_metadata import write_metadata
+from pipeline.results.omezarr_metadata import metadata_files
 from pipeline.sources.image import ImageInfo
 
 SHARDS = {2: (1, 4096, 4096), 3: (128, 512, 512)}  # of level 0, by the number of axes
@@ -155,10 +156,8 @@ class LayerWriter:
 
     def finish(self, outputs: OutputWriter) -> None:
         """Write the metadata, which makes the folder an image."""
-        write_metadata(self)
-        array, group = (".zarray", [".zattrs", ".zgroup"]) if self.version == "0.4" else ("zarr.json", ["zarr.json"])
-        for name in (*(f"{number}/{array}" for number in range(len(self.levels))), *group):
-            outputs.adopt(self.path / name)
+        for name, document in metadata_files(self).items():
+            outputs.write(self.path / name, json_bytes(document))
 
 
 def reader_of(pixels: np.ndarray, held: Box) -> ReadBox:

@@ -4,23 +4,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pipeline.base.files import write_json
-
 if TYPE_CHECKING:
     from pipeline.results.omezarr import LayerWriter, Level
 
 
-def write_metadata(layer: "LayerWriter") -> None:
-    """Write a layer's JSON files. The group's comes last, so no viewer opens an incomplete image."""
-    for number, level in enumerate(layer.levels):
-        name = ".zarray" if layer.version == "0.4" else "zarr.json"
-        write_json(layer.path / str(number) / name, _array_metadata(layer, level))
+def metadata_files(layer: "LayerWriter") -> dict[str, Any]:
+    """A layer's JSON documents by file name. The group's comes last, so that no viewer opens an incomplete image."""
+    name = ".zarray" if layer.version == "0.4" else "zarr.json"
+    files = {f"{number}/{name}": _array_metadata(layer, level) for number, level in enumerate(layer.levels)}
     if layer.version == "0.4":
-        write_json(layer.path / ".zattrs", _ome_metadata(layer, {"version": "0.4"}))
-        write_json(layer.path / ".zgroup", {"zarr_format": 2})
-    else:
-        attributes = {"ome": {"version": "0.5", **_ome_metadata(layer, {})}}
-        write_json(layer.path / "zarr.json", {"zarr_format": 3, "node_type": "group", "attributes": attributes})
+        return files | {".zattrs": _ome_metadata(layer, {"version": "0.4"}), ".zgroup": {"zarr_format": 2}}
+    attributes = {"ome": {"version": "0.5", **_ome_metadata(layer, {})}}
+    return files | {"zarr.json": {"zarr_format": 3, "node_type": "group", "attributes": attributes}}
 
 
 def _array_metadata(layer: "LayerWriter", level: "Level") -> dict[str, Any]:

@@ -13,7 +13,6 @@ import numpy as np
 
 from pipeline.algorithms.backend import Fragments
 from pipeline.algorithms.contacts import contacts
-from pipeline.algorithms.shapes import add_moments
 from pipeline.algorithms.sums import SumLayout
 from pipeline.base.geometry import ceil_div
 from pipeline.base.pieces import Arrays, Piece, Sections
@@ -58,8 +57,10 @@ class Reduction:
         if len(firsts):
             box = context.plan.chunks.box(index)
             if self.layout.extended:  # a graph will be made
-                add_moments(runs, box, self.layout, sums)
-                arrays["contacts"] = contacts(runs, box.shape[2], len(firsts), self.layout.ndim, self.axes)
+                known = fragments.contacts
+                arrays["contacts"] = (
+                    contacts(runs, box.shape[2], len(firsts), self.layout.ndim, self.axes) if known is None else known
+                )
                 packed |= outer_layers(runs, box.shape, range(3 - self.layout.ndim, 3))
             found, on_face = faces(fragments, box.shape, range(3 - self.axes, 3))
             packed |= found

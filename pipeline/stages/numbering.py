@@ -14,16 +14,20 @@ import numpy as np
 
 from pipeline.algorithms.backend import Fragments
 from pipeline.algorithms.run_lengths import LabelledChunk, RunLengths
+from pipeline.backends import get_backend
 from pipeline.base.geometry import Box
 from pipeline.base.pieces import Arrays, Piece, Sections
-from pipeline.merge.numbering import Roots, groups
+from pipeline.merge.numbering import Roots
 from pipeline.merge.slabs import slab_bytes
 from pipeline.merge.tree import MergeTree
 from pipeline.results.manifest import OutputWriter
 from pipeline.results.tally import Tally
+from pipeline.sources.raster import Allocator
 from pipeline.stages.layers import label_dtype
 from pipeline.stages.merging import Reduction, count_by_stripe, find_roots
 from pipeline.stages.runner import StageRunner, Task, TaskContext
+
+_MOST_PINNED = 4  # chunks of a block whose runs go where a GPU reads them fastest; small arrays gain nothing
 
 
 @dataclass(frozen=True)
@@ -101,7 +105,9 @@ def _number(context: TaskContext, slab: int, reduction: Reduction, tables: Seque
         if "fragments" in (piece := context.scratch.open(reduction.stage, chunk)):
             firsts, rows = piece.rows("fragments", start, stop)
             stops[chunk] = roots.add(firsts, rows, members[leaf])
-    order, sums = roots.in_order((open_leaf(leaf).rows("sums", start, stop) for leaf in leaves), reduction.columns)
+    order, sums, shared = roots.in_order(
+        (open_leaf(leaf).rows("sums", start, stop) for leaf in leaves), reduction.columns
+    )
     reduction.layout.carry(sums)
     in_order, labels = (
         np.arange(before + 1, after + 1, dtype=label_dtype(total)),
@@ -114,7 +120,14 @@ def _number(context: TaskContext, slab: int, reduction: Reduction, tables: Seque
 
         write_part(outputs, table.folder / part_name(slab), table.columns(in_order, sums))
     facts: dict[str, Any] = {"files": outputs.written, "regions": len(order), "tally": Tally.of(in_order, sums[0])}
-    arrays = {"labels": Sections(np.array(list(stops)), np.array(list(stops.values()), np.int64), labels, roots.names)}
+    shared = np.sort(order[shared])  # the roots that have members, by chunk
+    arrays = {
+        "labels": Sections(np.array(list(stops)), np.array(list(stops.values()), np.int64), labels),
+        "shared": Sections.grouped(
+            chunks.cells_of(roots.names[shared]),
+            np.column_stack([roots.names[shared], labels[shared].astype(np.int64)]),
+        ),
+    }
     context.scratch.write(reduction.key("number"), slab, arrays, **facts)
 
 
@@ -133,11 +146,11 @@ class Labels:
         """As in `Numbering`."""
         return self._slabs["before"] + 1
 
-    def chunk(self, index: int) -> LabelledChunk:
+    def chunk(self, index: int, allocate: Allocator = np.empty) -> LabelledChunk:
         """A chunk, with the label of each fragment."""
         box, piece = self._chunks.box(index), self._context.scratch.open(self._reduction.stage, index)
         if "fragments" in piece:
-            runs = RunLengths(piece["starts"], piece["values"])
+            runs = RunLengths(*(piece.read(name, allocate) for name in ("starts", "values")))
         else:
             runs = Fragments.masked(box.shape, self._reduction.layout).runs
         return LabelledChunk(box, runs, self.of_fragments(index, piece))
@@ -152,12 +165,13 @@ class Labels:
         is_root = np.ones(len(labels), bool)
         is_root[0] = is_root[members] = False
         own = (self._open("number", slab) for slab in np.unique(self._slab_of(piece.counts("fragments")[0])).tolist())
-        labels[is_root] = np.concatenate([each.rows("labels", chunk, chunk + 1, slice(1))[0] for each in own])
+        labels[is_root] = np.concatenate([each.rows("labels", chunk, chunk + 1)[0] for each in own])
         slabs, owners = self._slab_of(roots // self._reduction.stripes.pixels), self._chunks.cells_of(roots)
-        for key, places in groups(slabs * len(self._chunks) + owners):
-            slab, owner = divmod(key, len(self._chunks))
-            numbers, names = self._open("number", slab).rows("labels", owner, owner + 1)
-            labels[members[places]] = numbers[names.searchsorted(roots[places])]
+        holders = (divmod(key, len(self._chunks)) for key in np.unique(slabs * len(self._chunks) + owners).tolist())
+        if known := [self._open("number", slab).rows("shared", owner, owner + 1)[0] for slab, owner in holders]:
+            names, numbers = np.concatenate(known).T
+            order = np.argsort(names)
+            labels[members] = numbers[order[names[order].searchsorted(roots)]]
         return labels
 
     def _slab_of(self, stripes: np.ndarray) -> np.ndarray:
@@ -167,4 +181,6 @@ class Labels:
 
 def read_chunks(context: TaskContext, block: Box, reduction: Reduction) -> list[LabelledChunk]:
     """The chunks that meet a block, with the label of each fragment."""
-    return list(map(Labels(context, reduction).chunk, context.plan.chunks.overlapping(block)))
+    labels, chunks = Labels(context, reduction), list(context.plan.chunks.overlapping(block))
+    allocate = get_backend(context.device).host_array if len(chunks) <= _MOST_PINNED else np.empty
+    return [labels.chunk(index, allocate) for index in chunks]

@@ -1,10 +1,12 @@
 """Objects: the regions' hierarchy, and its cut at one scale as a layer and a table."""
 
+import itertools
 from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
+from pipeline.base.geometry import ceil_div
 from pipeline.results.hierarchy import Cut, Hierarchy
 from pipeline.results.layers import HIERARCHY, OBJECTS
 from pipeline.stages.graph import Amend, find_edges, sums_table
@@ -17,6 +19,7 @@ from pipeline.stages.numbering import Numbering, Table, reduce
 from pipeline.stages.runner import StageRunner, Task, TaskContext
 
 _KEY = "cut"
+_PARTS = 6  # that one task cuts; each also needs the part before it
 
 
 def reduce_and_merge(
@@ -35,13 +38,14 @@ def make_objects(
     """Measure and paint the objects at a scale."""
     cut, spec = hierarchy.cut(scale), runner.context.plan.objects
     assert spec is not None
-    runner.complete("measure", partial(_cut, cut=cut), len(cut.parts), key=_KEY)
-    grouping = Grouping(OBJECTS, spec, hierarchy.graph, Lookup(_KEY, "objects", "int64", cut.firsts).take, cut.count)
+    runner.complete("measure", partial(_cut, cut=cut), ceil_div(len(cut.parts), _PARTS), key=_KEY)
+    objects = Lookup(_KEY, "objects", "int64", np.append(cut.firsts[:-1:_PARTS], cut.firsts[-1]))
+    grouping = Grouping(OBJECTS, spec, hierarchy.graph, objects.take, cut.count)
     return measure_and_paint(runner, grouping, open_regions, table_is_final)
 
 
-def _cut(context: TaskContext, part: int, cut: Cut) -> None:
-    """A task: the object of each region of a part."""
-    first, stop = cut.firsts[part : part + 2].tolist()
-    objects = cut.objects_of(np.arange(first, stop)).astype(label_dtype(cut.count))
-    context.scratch.write(_KEY, part, {"objects": by_label(first, objects)})
+def _cut(context: TaskContext, index: int, cut: Cut) -> None:
+    """A task: the object of each region of some parts."""
+    firsts, dtype = cut.firsts[index * _PARTS :][: _PARTS + 1].tolist(), label_dtype(cut.count)
+    objects = [cut.objects_of(np.arange(first, stop)).astype(dtype) for first, stop in itertools.pairwise(firsts)]
+    context.scratch.write(_KEY, index, {"objects": by_label(firsts[0], np.concatenate(objects))})

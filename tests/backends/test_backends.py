@@ -9,10 +9,13 @@ from skimage.color import rgb2luv
 from skimage.filters import gaussian
 
 from pipeline.algorithms import luv
+from pipeline.algorithms.adjacency import merge_edges
 from pipeline.algorithms.chunk import RegionSpec, segment_chunk
+from pipeline.algorithms.contacts import contacts
 from pipeline.algorithms.features import MASKED, FeatureMap, Pixels
 from pipeline.algorithms.meanshift import NARROW_SPAN, MeanShift
 from pipeline.algorithms.sums import SumLayout
+from pipeline.backends import get_backend
 from pipeline.backends.gpu.tiling import choose_tiling, fullest_window
 from pipeline.base.device import UnavailableError
 from pipeline.base.errors import UserError
@@ -215,11 +218,11 @@ def test_filter_is_near_the_textbook_filter_on_tissue(backend, he_crop):
     assert np.linalg.norm(filtered[rows, columns] * 6.5 / 64 - modes, axis=1).mean() < 0.4
 
 
-def fragments_of(backend, image, valid, min_size):
+def fragments_of(backend, image, valid, min_size, extended=False):
     """Label an image in one piece, with a window so small that the filter changes nothing."""
     meanshift = MeanShift.from_radii((0.5,) * valid.ndim, 1, None, min_size)
     feature_map = raw(image.shape[-1])
-    layout = SumLayout.choose(valid.ndim, image.dtype, feature_map)
+    layout = SumLayout.choose(valid.ndim, image.dtype, feature_map, extended)
     spec = RegionSpec(vec(valid.shape), feature_map, meanshift, layout)
     fragments, _ = segment_chunk(backend, spec, Box.of(valid.shape), lambda _: window(image, valid))
     return fragments.runs.read(Box.of(valid.shape)).reshape(valid.shape), fragments, layout
@@ -237,6 +240,21 @@ def test_regions_equal_the_sorted_rule(backend, seed):
     labels, fragments, _ = fragments_of(backend, image, valid, min_size)
     assert np.array_equal(labels, oracles.regions(image.astype(int), valid, 32 if len(shape) == 2 else 16, min_size))
     assert np.array_equal(labels.reshape(-1)[fragments.firsts], np.arange(1, labels.max() + 1))
+
+
+@pytest.mark.parametrize("shape", [(70, 100), (9, 40, 70)])
+def test_the_moments_and_contacts_of_a_gpu_are_those_of_the_host(backend, shape):
+    rng = np.random.default_rng(0)
+    image, valid = patches(rng, shape, 2, count=40), np.ones(shape, bool)
+    image[..., 3:38, :66, :], valid[..., 30:, 50:60] = 9, False  # whole words of one fragment, in many rows
+    _, found, _ = fragments_of(backend, image, valid, 8, extended=True)
+    _, expected, _ = fragments_of(get_backend("cpu"), image, valid, 8, extended=True)
+    for each in (found, expected):
+        SumLayout(len(shape), 1, 1, (1.0, 1.0), True).carry(each.sums.T)
+    assert np.array_equal(found.sums, expected.sums)
+    if backend.device.kind != "cpu":
+        on_host = contacts(expected.runs, shape[-1], len(expected.firsts), len(shape), len(shape))
+        assert np.array_equal(merge_edges(found.contacts.astype(np.int64)), merge_edges(on_host.astype(np.int64)))
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import numpy as np
 
 from pipeline.algorithms.backend import ChunkBoxes, Features, Fragments
 from pipeline.algorithms.run_lengths import RunLengths
+from pipeline.algorithms.shapes import add_moments
 from pipeline.algorithms.sums import LIMB_BITS, SumLayout
 from pipeline.backends.cpu.links import components
 from pipeline.base.jit import jit
@@ -33,6 +34,8 @@ def label_core(
         )
         if layout.extended:
             _add_values(labels, features.values[c][in_window], sums[:, layout.unfiltered_at + c])
+    if layout.extended:
+        add_moments(runs, core, layout, sums)
 
     flat_axes = 3 - links.shape[3]
     last_layers = [links[inner.section(axis, inner.stop[axis] - 1).slices] for axis in range(3)]

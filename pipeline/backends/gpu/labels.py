@@ -6,6 +6,7 @@ from pipeline.algorithms.backend import ChunkBoxes, Features, Fragments
 from pipeline.algorithms.run_lengths import WORD, RunLengths
 from pipeline.algorithms.sums import LIMB_BITS, SumLayout
 from pipeline.backends.gpu.arguments import Buffer, c_type
+from pipeline.backends.gpu.contacts import find_contacts
 from pipeline.backends.gpu.links import components
 from pipeline.backends.gpu.runtime import Program, Runtime
 from pipeline.base.geometry import Box, ceil_div
@@ -19,7 +20,7 @@ def label_core(
     sizes = ("channels", "ndim", "value_limbs", "square_limbs", "width")
     columns = ("features_at", "values_at", "squares_at", "unfiltered_at", "moments_at", "lowest_at", "highest_at")
     defines = {name.upper(): getattr(layout, name) for name in (*sizes, *columns)}
-    defines |= {"WORD": WORD, "LIMB_BITS": LIMB_BITS}
+    defines |= {"WORD": WORD, "LIMB_BITS": LIMB_BITS, "EXTENDED": int(layout.extended)}
     program = runtime.program("labels.cu", AXES=links.shape[3], PIXEL=c_type(features.pixels.dtype), **defines)
     parent = components(runtime, filtered, links, inner)
 
@@ -72,9 +73,12 @@ def label_core(
         sums=sums,
     )
 
+    contacts = None
+    if layout.extended:
+        contacts = find_contacts(runtime, starts, values, places, core.shape, fragments, layout.ndim, links.shape[3])
     crossings = _crossings(runtime, program, links, inner)
     encoded = RunLengths(runtime.download(starts), runtime.download(values))
-    return Fragments(encoded, runtime.download(firsts), runtime.download(sums), crossings)
+    return Fragments(encoded, runtime.download(firsts), runtime.download(sums), crossings, contacts)
 
 
 def _crossings(runtime: Runtime, program: Program, links: Buffer, core: Box) -> tuple[np.ndarray, ...]:
