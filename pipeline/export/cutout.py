@@ -101,8 +101,23 @@ class Cutout:
                     y: Box((front, top + y * stride, left), (planes.stop, top + (y + _ROWS) * stride, right)) & self.box
                     for y in range(0, height, _ROWS)
                 }
-                held = {y: self.labels.read(box, self._each, stride) for y, box in boxes.items() if len(planes) > 1}
+                held = {y: self._read(box, stride) for y, box in boxes.items() if len(planes) > 1}
                 for z in planes:
                     for y, box in boxes.items():
                         progress.advance(box.size // len(planes))
-                        yield z, y, (held[y] if held else self.labels.read(box, self._each, stride))[z - front]
+                        yield z, y, (held[y] if held else self._read(box, stride))[z - front]
+
+    def _read(self, box: Box, stride: int) -> np.ndarray:
+        """Every `stride`th row and column of a box, from the coarsest level of the pyramid that holds them."""
+        if stride == 1:
+            return self.labels.read(box, self._each)
+        levels = (
+            level for level in self._levels if stride % level.step[2] == 0 and level.step[:2] == (1, level.step[2])
+        )
+        *_, level = (each for each in levels if not (box.start[1] % each.step[1] or box.start[2] % each.step[2]))
+        coarse = Box(vec(map(ceil_div, box.start, level.step)), vec(map(ceil_div, box.stop, level.step)))
+        return level.read(coarse, self._each, stride // level.step[2])
+
+    @cached_property
+    def _levels(self) -> list[LayerReader]:
+        return [LayerReader(self.labels.path, number, self.result.files) for number in range(self.labels.levels)]

@@ -1,21 +1,31 @@
-"""GeoJSON as QuPath reads it. A georeferenced result is in its map coordinates, and names their system."""
+"""GeoJSON as QuPath reads it. A georeferenced result is in its map coordinates, and names their system.
+
+Arrow formats the text, a block of rings at a time and on all cores.
+"""
 
 import gzip
+import itertools
 import json
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import shapely
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from pipeline.base.ahead import map_ahead
 from pipeline.base.errors import UserError
 from pipeline.export.cutout import Cutout
 from pipeline.export.outlines import Outlines, named_by, trace_outlines
+from pipeline.export.paths import AREA, START, STOP
 from pipeline.results.legend import legend
+from pipeline.results.table import as_arrow
 
 MOST_FEATURES = 1_000_000
+_BLOCK = 2**19  # corners that are formatted at once
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -29,14 +39,21 @@ def write(cutout: Cutout, path: Path) -> str:
         head["crs"] = {"type": "name", "properties": {"name": re.sub("^EPSG:", "urn:ogc:def:crs:EPSG::", crs)}}
     elif cutout.image.transform:
         head["crs"] = None  # map coordinates in no known system; without this member, they would be read as pixels
-    count = 0
-    with gzip.open(path, "wb", 3) if path.suffix.lower() == ".gz" else path.open("wb") as file:
-        file.write(f'{_encode(head)[:-1]},"features":[\n'.encode())
-        for outlines in trace_outlines(cutout):
-            _check_count(cutout, count + len(outlines.shapes))
-            file.write(((",\n" if count else "") + ",\n".join(_lines(cutout, outlines))).encode())
-            count += len(outlines.shapes)
-        file.write(b"\n]}\n")
+    count, pack = 0, partial(gzip.compress, compresslevel=3, mtime=0) if path.suffix.lower() == ".gz" else memoryview
+
+    def blocks() -> Iterator[tuple[Outlines, slice, bool]]:
+        nonlocal count
+        for outlines in trace_outlines(cutout, streamed=True):
+            _check_count(cutout, count + len(outlines))
+            before = np.cumsum(outlines.rings.rows[:, STOP] - outlines.rings.rows[:, START]) // _BLOCK
+            for start, stop in itertools.pairwise([*np.flatnonzero(np.diff(before, prepend=-1)), len(before)]):
+                yield outlines, slice(start, stop), count == start == 0
+            count += len(outlines)
+
+    with path.open("wb") as file:  # the members of a gzip file read as one stream
+        file.write(pack(f'{_encode(head)[:-1]},"features":['.encode()))
+        file.writelines(map_ahead(lambda block: pack(_text(*block)), blocks()))
+        file.write(pack(b"\n]}\n"))
     return f"{count:,} features"
 
 
@@ -49,21 +66,72 @@ def _check_count(cutout: Cutout, count: int) -> None:
         )
 
 
-def _lines(cutout: Cutout, outlines: Outlines) -> Iterator[str]:
-    key, layer = named_by(cutout)
-    categories = legend(cutout.result.record, layer)
+def _text(outlines: Outlines, rings: slice, is_start: bool) -> Any:
+    """Some rings, each with what leads up to it, and after a feature's last ring, the rest of that feature."""
+    is_outer, numbers = outlines.rings.rows[:, AREA] > 0, np.arange(rings.start, rings.stop)
+    bounds = np.append(outlines.firsts, len(is_outer))
+    features = bounds.searchsorted(numbers, "right") - 1
+    is_multiple = (np.add.reduceat(is_outer, outlines.firsts, dtype=np.int64) > 1)[features]
+    is_first, is_last = bounds[features] == numbers, bounds[features + 1] == numbers + 1
+
+    start = ',\n{"type":"Feature","geometry":{"type":'
+    leads = ["]],[[", "]]],[[[", start + '"Polygon","coordinates":[[[', start + '"MultiPolygon","coordinates":[[[[']
+    lead = _pick(leads, np.where(is_first, 2 + is_multiple, is_outer[rings]))
+    end = _pick(["", "]]]", "]]]]"], is_last * (1 + is_multiple))
+    ended = features[is_last]
+    rests = _properties(outlines, slice(ended[0], ended[-1] + 1)) if len(ended) else _pick([""], np.zeros(0, int))
+    rest = pa.concat_arrays([_pick([""], np.zeros(1, int)), rests]).take(as_arrow(np.cumsum(is_last) * is_last))
+
+    coordinates, offsets = outlines.coordinates(rings)
+    integers = coordinates.astype(np.int64)
+    values = _numbers((integers if np.array_equal(integers, coordinates) else coordinates).reshape(-1))
+    points = _join_each(values, np.arange(0, len(values) + 1, 2), ",")
+    pieces = _side_by_side(lead, _join_each(points, offsets, "],["), end, rest)
+    return _join_each(pieces, np.array([0, len(pieces)]), "")[0].as_buffer()[int(is_start) :]  # the first has no comma
+
+
+def _properties(outlines: Outlines, features: slice) -> pa.Array:
+    """For some features, all that follows their coordinates. A measurement that is not a number is left out."""
+    cutout, columns = outlines.cutout, outlines.columns(features)
+    (key, layer), time = named_by(cutout), cutout.image.time
+    has_plane = cutout.image.ndim == 3 or outlines.plane or time
+    plane = ',"plane":' + _encode({"c": -1, "z": outlines.plane, "t": time}) if has_plane else ""
     kind = "detection" if cutout.layer.numbered or cutout.options.split else "annotation"
-    time = cutout.image.time
-    plane = (
-        ',"plane":' + _encode({"c": -1, "z": outlines.plane, "t": time})
-        if cutout.image.ndim == 3 or outlines.plane or time
-        else ""
-    )
-    single = shapely.get_num_geometries(outlines.shapes) == 1
-    geometries = shapely.to_geojson(np.where(single, shapely.get_geometry(outlines.shapes, 0), outlines.shapes))
-    for geometry, *values in zip(geometries, *(column.tolist() for column in outlines.columns.values()), strict=True):
-        numbers = dict(zip(outlines.columns, values, strict=True))
-        properties = {"objectType": kind, "label": numbers["label"], "measurements": numbers}
-        if category := categories.get(numbers.get(key, 0)):
-            properties["classification"] = {"name": category.name, "color": category.colour}
-        yield f'{{"type":"Feature","geometry":{geometry[:-1]}{plane}}},"properties":{_encode(properties)}}}'
+    pieces = [
+        f'{plane}}},"properties":{{"objectType":"{kind}","label":',
+        _numbers(columns["label"]),
+        ',"measurements":{',
+    ]
+    for at, (name, column) in enumerate(columns.items()):
+        pair = _side_by_side(f"{',' * bool(at)}{_encode(name)}:", _numbers(column))
+        pieces.append(pc.if_else(pc.is_finite(as_arrow(column)), pair, _text_scalar("")))
+    categories = legend(cutout.result.record, layer)
+    values = np.array(sorted(categories), np.int64)
+    named = [{"name": categories[value].name, "color": categories[value].colour} for value in values.tolist()]
+    endings = [f'}},"classification":{_encode(each)}}}}}' for each in named] or ["}}}"]
+    return _side_by_side(*pieces, _pick(endings, values.searchsorted(columns[key])))
+
+
+def _numbers(values: np.ndarray) -> pa.Array:
+    return as_arrow(values).cast(pa.large_string())
+
+
+def _pick(texts: list[str], places: np.ndarray) -> pa.Array:
+    """A column of text, from each row's place among some texts. `pa.array` would import pandas."""
+    encoded = [text.encode() for text in texts]
+    buffers = [None, pa.py_buffer(np.cumsum([0, *map(len, encoded)], dtype=np.int64)), pa.py_buffer(b"".join(encoded))]
+    return pa.Array.from_buffers(pa.large_string(), len(texts), buffers).take(as_arrow(places.astype(np.int64)))
+
+
+def _text_scalar(text: str) -> pa.Scalar:
+    return _pick([text], np.zeros(1, int))[0]
+
+
+def _side_by_side(*columns: str | pa.Array) -> pa.Array:
+    given = (_text_scalar(each) if isinstance(each, str) else each for each in columns)
+    return pc.binary_join_element_wise(*given, _text_scalar(""))
+
+
+def _join_each(texts: pa.Array, offsets: np.ndarray, between: str) -> pa.Array:
+    """The texts from each offset up to the next, joined."""
+    return pc.binary_join(pa.LargeListArray.from_arrays(as_arrow(offsets), texts), _text_scalar(between))

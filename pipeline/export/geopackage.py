@@ -8,12 +8,14 @@ import numpy as np
 import pyarrow as pa
 import shapely
 
+from pipeline.base.ahead import map_ahead
 from pipeline.base.errors import UserError
 from pipeline.base.extras import require
 from pipeline.config.base import check_utf8
 from pipeline.export.cutout import Cutout
 from pipeline.export.errors import write_failure
 from pipeline.export.outlines import Outlines, column_names, named_by, trace_outlines
+from pipeline.export.paths import AREA
 from pipeline.results.layers import CLASSES
 from pipeline.results.legend import legend
 
@@ -42,20 +44,17 @@ def write(cutout: Cutout, path: Path) -> str:
     count, failure = 0, None
 
     def records(outlines: Outlines) -> pa.RecordBatch:
-        columns = outlines.columns | {
-            "z": np.full(len(outlines.shapes), outlines.plane),
-            "geom": shapely.to_wkb(outlines.shapes),
-        }
+        columns = outlines.columns() | {"z": np.full(len(outlines), outlines.plane), "geom": _wkb(outlines)}
         if layer == CLASSES:
-            columns["class_name"] = np.array([names.get(value) for value in outlines.columns[key].tolist()], object)
+            columns["class_name"] = np.array([names.get(value) for value in columns[key].tolist()], object)
         return pa.record_batch([columns[name] for name in schema.names], schema=schema)
 
     def stream() -> Iterator[pa.RecordBatch]:
         nonlocal count, failure
         try:
-            for outlines in trace_outlines(cutout):
-                count += len(outlines.shapes)
-                yield records(outlines)
+            for batch in map_ahead(records, trace_outlines(cutout, streamed=False)):
+                count += len(batch)
+                yield batch
         except BaseException as error:  # on its way through GDAL, a refusal or a signal would lose its type
             failure = error
 
@@ -80,3 +79,10 @@ def write(cutout: Cutout, path: Path) -> str:
     if not indexed:
         raise write_failure(path, "its spatial index is missing")
     return f"{count:,} features"
+
+
+def _wkb(outlines: Outlines) -> np.ndarray:
+    coordinates, rings = outlines.coordinates()
+    polygons = np.append(np.flatnonzero(outlines.rings.rows[:, AREA] > 0), len(outlines.rings))
+    offsets = rings, polygons, polygons.searchsorted(np.append(outlines.firsts, len(outlines.rings)))
+    return shapely.to_wkb(shapely.from_ragged_array(shapely.GeometryType.MULTIPOLYGON, coordinates, offsets))

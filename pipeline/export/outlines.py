@@ -4,25 +4,56 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import shapely
 
+from pipeline.base.ahead import map_ahead
 from pipeline.base.errors import UserError
 from pipeline.base.geometry import ceil_div
 from pipeline.export.cutout import Cutout
-from pipeline.export.trace import Tracer
+from pipeline.export.paths import AREA, LABEL, START, STOP, Paths
+from pipeline.export.stitch import Stitcher
+from pipeline.export.trace import Detail, trace_strip
 from pipeline.results.layers import LAYERS, Layer
 
-MOST_CORNERS = 10_000_000  # in the outlines that are not finished yet, which is all of a dissolved layer
+MOST_CORNERS = 100_000_000  # in the outlines that are not finished yet, which is all of a dissolved layer
 _TRACED_AT_ONCE = 2**22  # pixels
+_LEAST_ROWS = 128  # traced at once, however wide they are, since the corners between strips are never simplified
 
 
 @dataclass(frozen=True)
 class Outlines:
-    """Some finished outlines of one plane, with their attributes."""
+    """Some finished outlines of one plane. Each is a feature of one or more polygons, and each polygon has rings."""
 
+    cutout: Cutout
     plane: int
-    shapes: np.ndarray  # of MultiPolygons
-    columns: dict[str, np.ndarray]
+    rings: Paths  # by feature, and by polygon with its outer ring first
+    firsts: np.ndarray  # the first ring of each feature
+
+    def __len__(self) -> int:
+        return len(self.firsts)
+
+    def columns(self, features: slice = slice(None)) -> dict[str, np.ndarray]:
+        """The attributes of some features, by heading."""
+        labels = self.rings.rows[self.firsts[features], LABEL]
+        if not self.cutout.layer.numbered:
+            return {"label": labels, "size": np.add.reduceat(self.rings.rows[:, AREA], self.firsts)[features]}
+        taken = self.cutout.rows.take(labels, column_names(self.cutout))
+        return {self.cutout.heading(name): column for name, column in taken.items()}
+
+    def coordinates(self, rings: slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
+        """The x and y of some rings, and where each ring starts and the last ends.
+
+        A ring ends with its first point. An outer ring runs anticlockwise, and a hole clockwise, when y points up.
+        """
+        found, matrix = Paths.join([self.rings[rings]]), self.cutout.transform
+        starts, stops = found.rows[:, START], found.rows[:, STOP]
+        points = np.insert(found.points, stops, found.points[starts], axis=0)
+        offsets = np.append(0, stops + np.arange(1, len(stops) + 1))
+        if matrix[0, 0] * matrix[1, 1] < matrix[0, 1] * matrix[1, 0]:  # it mirrors
+            points = points.take(
+                np.repeat(offsets[:-1] + offsets[1:] - 1, np.diff(offsets)) - np.arange(len(points)), 0
+            )
+        x, y = points.T.astype(np.float64, order="C")
+        return np.column_stack([x * a + y * b + c for a, b, c in matrix]), offsets
 
 
 def column_names(cutout: Cutout) -> list[str]:
@@ -41,62 +72,55 @@ def named_by(cutout: Cutout) -> tuple[str, Layer]:
     return "label", cutout.layer
 
 
-def trace_outlines(cutout: Cutout) -> Iterator[Outlines]:
-    """Yield the outlines as they are finished, so that only the unfinished ones are held in memory."""
-    options, regions = cutout.options, cutout.layer.numbered
-    # The patches that wait for others of their label, and the row after which none can follow.
-    labels, shapes, last_rows = np.empty(0, np.int64), np.empty(0, object), np.empty(0, np.int64)
-    for z, row, open_corners, new_labels, new_shapes in _patches(cutout):
-        if regions:
-            found = cutout.rows.take(new_labels, ["size", "max_y"])
-            sizes, ends = found["size"], np.minimum(found["max_y"], cutout.box.stop[1] - 1)
-        else:
-            sizes, ends = shapely.area(new_shapes), np.full(len(new_labels), cutout.box.stop[1] - 1)
-        kept = sizes >= options.min_area
-        labels, shapes, last_rows = (
-            np.concatenate([old, new[kept]])
-            for old, new in ((labels, new_labels), (shapes, new_shapes), (last_rows, ends))
-        )
-        ready = (last_rows < row) | options.split
-        if not options.force and open_corners + shapely.get_num_coordinates(shapes[~ready]).sum() > MOST_CORNERS:
+def trace_outlines(cutout: Cutout, streamed: bool) -> Iterator[Outlines]:
+    """Yield the outlines as they are finished, so that only the unfinished ones are held in memory.
+
+    A writer whose features are not `streamed` needs several copies of one at a time, and gets a lower limit.
+    """
+    options, bottom, most = cutout.options, cutout.box.stop[1] - 1, MOST_CORNERS // (1 if streamed else 10)
+    waiting: list[tuple[Paths, np.ndarray]] = []  # rings, with the row after which no patch of their label can follow
+    for z, row, open_corners, rings in _patches(cutout):
+        ends = np.full(len(rings), bottom)
+        if cutout.layer.numbered:
+            rings = rings[np.argsort(rings.rows[:, LABEL], kind="stable")]
+            found = cutout.rows.take(rings.rows[:, LABEL], ["size", "max_y"])
+            large = found["size"] >= options.min_area
+            rings, ends = rings[large], np.minimum(found["max_y"], bottom)[large]
+        ready, held, waiting = [], [*waiting, (rings, ends)], []
+        for rings, ends in held:
+            is_ready = (ends < row) | options.split
+            ready.append(rings[is_ready])
+            if len(rest := rings[~is_ready]):
+                waiting.append((rest if 2 * rest.corners > len(rest.points) else Paths.join([rest]), ends[~is_ready]))
+        if not options.force and open_corners + sum(rings.corners for rings, _ in waiting) > most:
             raise UserError(
-                f"the outlines of the {cutout.layer.name} pass the limit of {MOST_CORNERS:,} corners, more than a "
-                "viewer draws: export a part with --roi, drop specks with --min-area and --min-hole, or pass --force"
+                f"the outlines of the {cutout.layer.name} pass the limit of {most:,} corners: export a part "
+                "with --roi, drop specks with --min-area and --min-hole, or pass --force"
             )
-        if ready.any():
-            yield _outlines(cutout, z, labels[ready], shapes[ready])
-            labels, shapes, last_rows = labels[~ready], shapes[~ready], last_rows[~ready]
+        if ready := [rings for rings in ready if len(rings)]:
+            rings = ready[0] if len(ready) == 1 else Paths.join(ready)
+            del ready, held
+            rings = rings[np.argsort(rings.rows[:, LABEL], kind="stable")]
+            is_first = rings.rows[:, AREA] > 0 if options.split else np.diff(rings.rows[:, LABEL], prepend=0) != 0
+            yield Outlines(cutout, cutout.plane(z), rings, np.flatnonzero(is_first))
 
 
-def _patches(cutout: Cutout) -> Iterator[tuple[int, int, int, np.ndarray, np.ndarray]]:
-    """For each strip: its plane and last row, the count of open corners, and the finished patches in label order."""
-    _, height, width = cutout.box.shape
-    rows = ceil_div(_TRACED_AT_ONCE, width)
-    for z, y, strip in cutout.strips():
-        if y == 0:
-            tracer = Tracer(width, cutout.options.min_hole)
-        if y + len(strip) == height:
-            strip = np.pad(strip, ((0, 1), (0, 0)))
-        for start in range(0, len(strip), rows):
-            labels, shapes = tracer.add(strip[start : start + rows])
-            order, row = np.argsort(labels), cutout.box.start[1] + y + min(start + rows, len(strip)) - 1
-            yield z, row, len(tracer.open_corners), labels[order], shapes[order]
+def _patches(cutout: Cutout) -> Iterator[tuple[int, int, int, Paths]]:
+    """For each strip: its plane and last row, the count of corners in unfinished patches, and the finished ones."""
+    options, (_, height, width) = cutout.options, cutout.box.shape
+    detail = Detail(0 if cutout.layer.numbered else options.min_area, options.min_hole, options.simplify)
+    at_once = max(ceil_div(_TRACED_AT_ONCE, width), _LEAST_ROWS)
 
+    def strips() -> Iterator[tuple[int, int, np.ndarray, np.ndarray]]:
+        above = np.zeros(width, cutout.labels.dtype)
+        for z, top, read in cutout.strips():
+            y, rows = top, np.pad(read, ((0, 1), (0, 0))) if top + len(read) == height else read
+            for some in np.array_split(rows, ceil_div(len(read), at_once)):
+                yield z, y, above, some
+                y, above = y + len(some), some[-1]
 
-def _outlines(cutout: Cutout, z: int, labels: np.ndarray, patches: np.ndarray) -> Outlines:
-    order = np.argsort(labels, kind="stable")
-    labels = labels[order]
-    first = (np.diff(labels, prepend=0) != 0) | cutout.options.split
-    shapes = shapely.multipolygons(patches[order], indices=np.cumsum(first) - 1)
-    if cutout.layer.numbered:
-        taken = cutout.rows.take(labels[first], column_names(cutout))
-        columns = {cutout.heading(name): column for name, column in taken.items()}
-    else:
-        columns = {"label": labels[first], "size": shapely.area(shapes).astype(np.int64)}
-    if cutout.options.simplify:
-        # `shapely.simplify` takes time by the square of a shape's rings, and a dissolved class has millions.
-        simpler = [shapely.coverage_simplify(shapely.get_parts(shape), cutout.options.simplify) for shape in shapes]
-        shapes = np.array([shapely.multipolygons(patches) for patches in simpler], object)
-    matrix = cutout.transform
-    shapes = shapely.transform(shapes, lambda xy: xy[:, :1] * matrix[:, 0] + xy[:, 1:] * matrix[:, 1] + matrix[:, 2])
-    return Outlines(cutout.plane(z), shapely.orient_polygons(shapes), columns)
+    stitcher = Stitcher(detail)
+    traced = map_ahead(lambda at: (at[0], at[1] + len(at[3]), trace_strip(at[2], at[3], at[1], detail)), strips())
+    for z, stop, strip in traced:
+        rings = stitcher.add(strip)  # the row of zeros that ends a plane leaves it empty for the next
+        yield z, cutout.box.start[1] + stop - 1, stitcher.corners, rings

@@ -1,13 +1,16 @@
 """Labels as a tiled TIFF with a pyramid: OME-TIFF, GeoTIFF on the input's grid, or plain."""
 
+import itertools
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import imagecodecs
 import numpy as np
 import tifffile
 
+from pipeline.base.ahead import map_ahead
 from pipeline.base.errors import UserError
 from pipeline.base.extras import require
 from pipeline.base.geometry import ceil_div
@@ -18,6 +21,7 @@ from pipeline.results.omezarr import TOP_SIDE
 from pipeline.results.table import read_part
 
 _TILE = 256
+_TILES_AT_ONCE = 32
 
 
 def write(cutout: Cutout, path: Path) -> str:
@@ -32,7 +36,6 @@ def write(cutout: Cutout, path: Path) -> str:
     # Outside OME-TIFF, a further page of a stack would be taken for a plane.
     levels = ((max(height, width) - 1) // TOP_SIDE).bit_length() if ome or depth == 1 else 0
     options = {"dtype": dtype, "tile": (_TILE, _TILE), "compression": "zlib", "photometric": "minisblack"}
-    options |= {"compressionargs": {"level": 3}, "buffersize": 2**26}
     first = {"metadata": _ome_metadata(cutout), "subifds": levels} if ome else {"metadata": None}
     if rasterio and cutout.legend and dtype == np.uint8:
         options |= {"photometric": "palette", "colormap": _colour_map(cutout)}
@@ -63,12 +66,27 @@ def _georeference(rasterio: Any, cutout: Cutout, path: Path) -> None:
         raise write_failure(path, "its georeferencing is missing")
 
 
-def _tiles(cutout: Cutout, stride: int, kept: np.ndarray | None) -> Iterator[np.ndarray]:
-    for _, _, strip in cutout.strips(stride=stride):
-        for y in range(0, len(strip), _TILE):
-            for x in range(0, strip.shape[1], _TILE):
-                tile = strip[y : y + _TILE, x : x + _TILE]
-                yield tile if kept is None else tile * kept[tile]
+def _tiles(cutout: Cutout, stride: int, kept: np.ndarray | None) -> Iterator[bytes]:
+    """The tiles of a level in order, compressed."""
+
+    def compress(rows: np.ndarray) -> list[bytes]:
+        rows = rows if kept is None else rows * kept[rows]
+        tile, found = np.empty((_TILE, _TILE), rows.dtype), []
+        for x in range(0, rows.shape[1], _TILE):
+            pixels = rows[:, x : x + _TILE]
+            if pixels.shape != tile.shape:
+                tile[:] = 0
+            tile[: len(pixels), : pixels.shape[1]] = pixels
+            found.append(imagecodecs.deflate_encode(tile, level=3))
+        return found
+
+    runs = (
+        strip[y : y + _TILE, x : x + _TILE * _TILES_AT_ONCE]
+        for _, _, strip in cutout.strips(stride=stride)
+        for y in range(0, len(strip), _TILE)
+        for x in range(0, strip.shape[1], _TILE * _TILES_AT_ONCE)
+    )
+    return itertools.chain.from_iterable(map_ahead(compress, runs))
 
 
 def _large_regions(cutout: Cutout) -> np.ndarray:

@@ -20,7 +20,7 @@ def part_name(index: int) -> str:
 
 def write_part(outputs: OutputWriter, path: Path, columns: Mapping[str, np.ndarray | pa.Array]) -> None:
     """Write one part. Integers are stored as differences and floats as they are: compressing them gains little."""
-    table = pa.Table.from_arrays(list(map(_as_arrow, columns.values())), list(columns))
+    table = pa.Table.from_arrays(list(map(as_arrow, columns.values())), list(columns))
     integers = [field.name for field in table.schema if pa.types.is_integer(field.type)]
     room = np.empty(table.nbytes * 9 // 8 + 4096 * (table.num_columns + 16), np.uint8)  # more than any encoding takes
     encoded = pa.FixedSizeBufferWriter(pa.py_buffer(room))  # BytesIO would copy while it holds the GIL
@@ -37,7 +37,7 @@ def write_part(outputs: OutputWriter, path: Path, columns: Mapping[str, np.ndarr
 
 def names_column(names: Sequence[str], places: np.ndarray) -> pa.Array:
     """A column of text, from each row's place among the names."""
-    return pa.array(names, pa.string()).take(_as_arrow(places))
+    return pa.array(names, pa.string()).take(as_arrow(places))
 
 
 def list_parts(folder: Path, files: Manifest | None = None) -> list[StoredFile]:
@@ -65,7 +65,7 @@ def read_part(part: StoredFile, columns: Sequence[str] | None = None) -> dict[st
     return dict(zip(table.column_names, map(np.from_dlpack, arrays), strict=True))
 
 
-def _as_arrow(column: np.ndarray | pa.Array) -> pa.Array:
+def as_arrow(column: np.ndarray | pa.Array) -> pa.Array:
     """An array as a column. It is made from the buffer, since `pa.array` would import pandas."""
     if not isinstance(column, np.ndarray):
         return column

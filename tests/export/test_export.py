@@ -16,10 +16,12 @@ from pipeline.base.geometry import Box
 from pipeline.cli import main
 from pipeline.config.input import InputConfig
 from pipeline.export import cutout, geojson, outlines
-from pipeline.export.trace import Tracer
+from pipeline.export.paths import AREA, LABEL, START, STOP
+from pipeline.export.stitch import Stitcher
+from pipeline.export.trace import Detail, trace_strip
 from pipeline.sources import open_image
 from pipeline.sources.shapes import read_shapes
-from tests.support.images import spiral
+from tests.support.images import patches, spiral
 from tests.support.results import blocks, result_of
 
 NAMES = {1: "=1+1", 2: "<script>", 7: 'Tumör, "grade" 2'}
@@ -30,6 +32,8 @@ CROPPED = {"origin": (0, 10, 20), "downsample": (4.0, 2.0)}
 @pytest.fixture(autouse=True)
 def thin_strips(monkeypatch):
     monkeypatch.setattr(outlines, "_TRACED_AT_ONCE", 300)
+    monkeypatch.setattr(outlines, "_LEAST_ROWS", 1)
+    monkeypatch.setattr(geojson, "_BLOCK", 200)
 
 
 def noise(shape, values=(0, 1, 2, 7), seed=0):
@@ -80,13 +84,17 @@ def labels_in(path, *grid):
 def test_patches_are_valid_and_whole_for_any_strips(seed):
     rng = np.random.default_rng(seed)
     labels = spiral(21) if seed == 0 else noise(rng.integers(1, 30, 2), seed=seed)
-    tracer, rows = Tracer(labels.shape[1]), np.pad(labels, ((0, 1), (0, 0)))
-    strips = np.array_split(rows, rng.integers(1, len(rows) + 1))
-    pairs = [pair for strip in strips for pair in zip(*tracer.add(strip), strict=True)]
+    stitcher, rows, pairs = Stitcher(Detail()), np.pad(labels, 1)[:, 1:-1], []
+    for strip in np.array_split(np.arange(1, len(rows)), rng.integers(1, len(rows))):
+        found = stitcher.add(trace_strip(rows[strip[0] - 1], rows[strip], strip[0] - 1, Detail()))
+        for patch in np.split(found.rows, np.flatnonzero(found.rows[:, AREA] > 0))[1:]:
+            shell, *holes = (found.points[start:stop] for start, stop in patch[:, [START, STOP]])
+            pairs.append((int(patch[0, LABEL]), shapely.Polygon(shell, holes)))
+    assert all(outline.is_valid for _, outline in pairs)
     assert np.array_equal(rasterize(pairs, labels.shape), labels)
     assert len(pairs) == regions_of(labels).max()
     assert sum(outline.area for _, outline in pairs) == np.count_nonzero(labels)
-    assert not len(tracer.open_corners)
+    assert stitcher.corners == 0
 
 
 @pytest.mark.parametrize(("name", "version"), [("a.geojson", "0.5"), ("a.geojson.gz", "0.4")])
@@ -167,7 +175,8 @@ def test_min_hole_fills_small_holes(tmp_path):
 
 
 @pytest.mark.parametrize("layer", ["regions", "classes"])
-def test_simplified_outlines_are_valid_and_near(tmp_path, layer):
+def test_simplified_outlines_are_valid_and_near(tmp_path, monkeypatch, layer):
+    monkeypatch.setattr(outlines, "_LEAST_ROWS", 128)  # as in use
     classes = noise((40, 50))
     folder = result_of(tmp_path, names=NAMES, regions=regions_of(classes), classes=classes, facts=MAP)
     exact, rough = (
@@ -177,6 +186,25 @@ def test_simplified_outlines_are_valid_and_near(tmp_path, layer):
     assert shapely.is_valid(rough).all()
     assert shapely.get_num_coordinates(rough).sum() < 0.9 * shapely.get_num_coordinates(exact).sum()
     assert shapely.hausdorff_distance(exact, rough).max() < 2 * 1.5 * 31  # a ring's first corner may move as well
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_simplified_neighbours_neither_overlap_nor_part(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(outlines, "_LEAST_ROWS", [10, 100][seed % 2])
+    classes = (
+        noise((45, 60), (1, 2, 3, 7), seed)
+        if seed < 2
+        else patches(np.random.default_rng(seed), (45, 60), 1)[..., 0] // 70 + 1
+    )
+    folder = result_of(tmp_path, regions=regions_of(classes), clusters=classes)
+    for layer in ("regions", "clusters"):
+        exact, rough = (
+            [outline for _, outline in read(export(folder, "a.geojson", "--layer", layer, "--simplify", tolerance))]
+            for tolerance in ("0", str(1 + seed))
+        )
+        assert shapely.is_valid(rough).all() and shapely.coverage_is_valid(rough)
+        assert shapely.area(rough).sum() == shapely.union_all(rough).area == 45 * 60
+        assert shapely.get_num_coordinates(rough).sum() < shapely.get_num_coordinates(exact).sum()
 
 
 @pytest.mark.parametrize("name", ["a.gpkg", "a.geojson"])

@@ -1,23 +1,19 @@
 """Merge a graph in one task: on the GPU if it fits there, else on the host."""
 
-from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
 import numpy as np
 
 from pipeline.algorithms import hierarchy
-from pipeline.algorithms.backend import GraphPart, Merger
+from pipeline.algorithms.backend import Merger
 from pipeline.backends import get_backend
+from pipeline.base.ahead import map_ahead
 from pipeline.base.device import DeviceMemoryError
-from pipeline.base.machine import allowed_cores
 from pipeline.stages.hierarchy.problem import Problem, ReadJoins
 from pipeline.stages.runner import StageRunner, TaskContext
 
 _KEY = "whole"
-_MOST_THREADS = 16
 _HOST_BYTES = 12  # for each region that a GPU merges
 
 
@@ -40,22 +36,12 @@ def _merge(context: TaskContext, _: int, problem: Problem, fits_host: bool, key:
     backend, joins = get_backend(context.device), None
     if isinstance(backend, Merger) and backend.can_merge(problem.regions, problem.edges, problem.channels):
         with suppress(DeviceMemoryError), backend.stream(alone=True):
-            joins = backend.merge(_read_parts(problem), problem.regions, problem.edges, problem.unit)
+            parts = map_ahead(problem.read, range(problem.graph.parts))  # the other workers leave their cores idle
+            joins = backend.merge(parts, problem.regions, problem.edges, problem.unit)
     ids = np.arange(1, problem.regions + 1, dtype=np.min_scalar_type(problem.regions))
     if joins is None and fits_host:
         joins = hierarchy.merge(_read_graph(problem), problem.unit)
     context.scratch.write(key, 0, {"joins": problem.by_part(ids, *joins)} if joins else {}, done=bool(joins))
-
-
-def _read_parts(problem: Problem) -> Iterator[GraphPart]:
-    """The parts, decoded a few ahead on all cores: the machine's other workers have nothing to do now."""
-    threads = min(allowed_cores(), _MOST_THREADS)
-    with ThreadPoolExecutor(threads) as pool:
-        ahead = deque(pool.submit(problem.read, part) for part in range(min(threads, problem.graph.parts)))
-        for part in range(threads, threads + problem.graph.parts):
-            if part < problem.graph.parts:
-                ahead.append(pool.submit(problem.read, part))
-            yield ahead.popleft().result()
 
 
 def _read_graph(problem: Problem) -> hierarchy.Graph:
