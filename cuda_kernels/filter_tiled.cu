@@ -12,8 +12,8 @@
 #endif
 
 #define WORDS ((CHANNELS + 1) / 2)
-#define ONE_PIXEL 512  // a line's tally is its count of pixels times this, plus the sum of their places
-#define HOLE 0xffffu   // the first feature of a masked pixel: far from all others, even wrapped
+#define ONE_PIXEL 2048  // a line's tally is its count of pixels times this, plus the sum of their places
+#define HOLE 0xffffu    // the first feature of a masked pixel: far from all others, even wrapped
 #define CELLS (HELD_Z * HELD_Y * HELD_X)
 #define HALF_LENGTHS ((AXES == 3 ? RADIUS_Y + 1 : 1) * (RADIUS_X + 1))
 #define STRIDE (AXES == 3 ? HELD_Y * HELD_X : HELD_X)
@@ -27,6 +27,15 @@ typedef u32 Cell;
 typedef u64 Cell;
 #endif
 #define PLANES ((CHANNELS + 3) / 4)
+
+// A mask has a bit for each pixel of a line, and a reach is half a line's length in 1/16 pixel.
+#if LINE < 32
+typedef u32 Mask;
+typedef u8 Reach;
+#else
+typedef u64 Mask;
+typedef u16 Reach;
+#endif
 
 FUNCTION void load_words(LOCAL const Cell* cell, u32* words) {
 #pragma unroll
@@ -69,7 +78,15 @@ FUNCTION void add_pixel(const u32* shifted, u32 outside, int place, u32* totals,
     add_if(tally, ONE_PIXEL + place, stray, distance, limit);
 }
 
-FUNCTION void sum_window(LOCAL const Cell* tile, LOCAL const u8* half_lengths, Vec pixel, const Centre* centre,
+// Move the 16-bit totals, which hold those of SUMMED_LINES lines, to 32-bit sums.
+FUNCTION void widen(u32* totals, int* wide) {
+#pragma unroll
+    for (int c = 0; c < CHANNELS; c++) wide[c] += totals[c / 2] >> 16 * (c % 2) & 0xffff;
+#pragma unroll
+    for (int w = 0; w < WORDS; w++) totals[w] = 0;
+}
+
+FUNCTION void sum_window(LOCAL const Cell* tile, LOCAL const Reach* half_lengths, Vec pixel, const Centre* centre,
                          Sums* sums) {
     u32 shift[WORDS], totals[WORDS];
 #pragma unroll
@@ -84,7 +101,7 @@ FUNCTION void sum_window(LOCAL const Cell* tile, LOCAL const u8* half_lengths, V
     const Vec corner = plus(pixel, first);
     const int along = AXES == 3 ? centre->at.z - SUBPIXELS * first.z : centre->at.y - SUBPIXELS * first.y;
     const int bank = THREAD * (CHANNELS == 1 ? 2 : 1);
-    int count = 0, columns = 0, rows = 0, places = 0;
+    int count = 0, columns = 0, rows = 0, places = 0, wide[CHANNELS] = {0};
 
 #pragma unroll 1
     for (int line = 0; line < COLUMNS * ROWS; line++) {
@@ -93,7 +110,8 @@ FUNCTION void sum_window(LOCAL const Cell* tile, LOCAL const u8* half_lengths, V
         int entry = min(magnitude(SUBPIXELS * (first.x + column) - centre->at.x), RADIUS_X);
         if (AXES == 3) entry += (RADIUS_X + 1) * min(magnitude(SUBPIXELS * (first.y + row) - centre->at.y), RADIUS_Y);
         int reach = half_lengths[entry];
-        u32 outside = ~0u << window_stop(along, reach) | ~(~0u << window_start(along, reach)), tally = 0;
+        const Mask outside = ~(Mask)0 << window_stop(along, reach) | ~(~(Mask)0 << window_start(along, reach));
+        u32 tally = 0;
 
         LOCAL const Cell* cell = tile + (corner.z * HELD_Y + corner.y + row) * HELD_X + x;
 #pragma unroll
@@ -102,24 +120,25 @@ FUNCTION void sum_window(LOCAL const Cell* tile, LOCAL const u8* half_lengths, V
             load_words(cell + place * STRIDE, shifted);
 #pragma unroll
             for (int w = 0; w < WORDS; w++) shifted[w] += shift[w];
-            add_pixel(shifted, outside & 1u << place, place, totals, &tally);
+            add_pixel(shifted, (u32)(outside >> place / 32 * 32) & 1u << place % 32, place, totals, &tally);
         }
         int found = tally / ONE_PIXEL;
         count += found, columns += found * column, rows += found * row, places += tally % ONE_PIXEL;
+        if (SUMMED_LINES < COLUMNS * ROWS && (line + 1) % SUMMED_LINES == 0) widen(totals, wide);
     }
+    widen(totals, wide);
 
     sums->count = count;
     sums->at = vec(first.z * count + places, first.y * count + (AXES == 3 ? rows : places), first.x * count + columns);
 #pragma unroll
-    for (int c = 0; c < CHANNELS; c++)
-        sums->feature[c] = (int)(totals[c / 2] >> 16 * (c % 2) & 0xffff) - RANGE_STEPS * count;
+    for (int c = 0; c < CHANNELS; c++) sums->feature[c] = wide[c] - RANGE_STEPS * count;
 }
 
 // Features minus `bias` lie in 64..65407. `half_lengths` is MeanShift.half_lengths along the lines.
 KERNEL filter_tiled(GLOBAL const int* RESTRICT features, Vec window, Vec start, Vec shape,
                     GLOBAL const i16* RESTRICT half_lengths, GLOBAL int* RESTRICT filtered, int bias) {
     SHARED_LARGE(Cell, tile, PLANES * CELLS);
-    SHARED u8 reaches[HALF_LENGTHS];
+    SHARED Reach reaches[HALF_LENGTHS];
     SHARED int taken;
     const Vec tiles = vec(1, (shape.y + TILE_Y - 1) / TILE_Y, (shape.x + TILE_X - 1) / TILE_X);
     const Vec place = unravel(GROUP, tiles), halo = vec(HALO_Z, HALO_Y, HALO_X);

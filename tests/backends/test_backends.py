@@ -132,6 +132,8 @@ FILTER_CASES = [
     ((30, 40), 10, (7, 7)),
     ((12, 14), 40, (2, 2)),
     ((40, 45), 1, (20, 20)),
+    ((36, 40), 3, (16, 16)),
+    ((6, 7, 8), 2, (8, 7, 7)),
     ((36, 14, 15), 1, (4, 4, 4)),
     ((8, 20, 24), 3, (1.2, 5, 5)),
     ((6, 36, 20), 2, (0.01, 2, 3)),
@@ -145,11 +147,12 @@ def test_filter_equals_the_oracle(backend, shape, channels, radii):
 
 
 @pytest.mark.parametrize(
-    ("radii", "tiled"), [((12.5,) * 2, True), ((13,) * 2, False), ((4.75,) * 3, True), ((5.25,) * 3, False)]
+    ("radii", "at_once"), [((12.5,) * 2, True), ((13,) * 2, False), ((4.75,) * 3, True), ((5.25,) * 3, False)]
 )
-def test_filter_on_both_sides_of_the_16_bit_sum_bound(backend, radii, tiled):
+def test_filter_on_both_sides_of_the_16_bit_sum_bound(backend, radii, at_once):
     meanshift = MeanShift.from_radii(radii, 1, None, 1)
-    assert (choose_tiling(meanshift, 1, 228 * 1024, 256) is not None) == tiled
+    sizes = choose_tiling(meanshift, 1, 228 * 1024, 256).defines
+    assert (sizes["SUMMED_LINES"] == sizes["COLUMNS"] * sizes["ROWS"]) == at_once
     # One dark pixel in the middle sees a whole window of the largest difference.
     image = np.full((2 * int(radii[0]) + 3,) * len(radii) + (1,), 63, np.int32)
     image[tuple(n // 2 for n in image.shape)] = 0

@@ -11,7 +11,8 @@ from pipeline.algorithms.meanshift import RANGE_STEPS, SUBPIXELS, MeanShift
 from pipeline.base.geometry import Vec, ceil_div, vec
 
 _MAX_SUMMED = 0xFFFF // (2 * RANGE_STEPS - 1)  # pixels whose shifted differences fit a 16-bit sum
-_MAX_RADIUS = 248  # in 1/16 pixel: a line's mask fits 31 bits, and its half length a byte
+_MAX_RADIUS = 504  # in 1/16 pixel: a line's mask fits 63 bits
+_SHORT_RADIUS = 248  # up to this it fits 31, and the line's half length a byte
 _MAX_CHANNELS = 32  # past this the centre, its sums and the pixel no longer fit registers
 _MIN_TILE = 256  # pixels; a smaller tile spends its time on the halo
 _LARGE_TILE = 3072  # pixels
@@ -28,6 +29,7 @@ class Tiling:
     halo: Vec  # the cells held before the tile
     held: Vec  # the cells held in all
     window: Vec  # the cells read for a centre
+    summed_lines: int  # whose pixels fit the 16-bit sums
     axes: int
     threads: int
     shared_bytes: int
@@ -37,6 +39,7 @@ class Tiling:
         """The sizes as the kernel's constants."""
         line, rows, columns = self.window if self.axes == 3 else (self.window[1], 1, self.window[2])
         defines = {"LINE": line, "ROWS": rows, "COLUMNS": columns, "ROW_STEP": pow(self.held[2] // columns, -1, rows)}
+        defines["SUMMED_LINES"] = self.summed_lines
         for name, values in (("TILE", self.tile), ("HALO", self.halo), ("HELD", self.held)):
             defines |= {f"{name}_{axis}": value for axis, value in zip("ZYX", values, strict=True)}
         return defines
@@ -47,7 +50,7 @@ def fullest_window(meanshift: MeanShift) -> int:
     half = meanshift.half_lengths(2).astype(np.int32)
     phases = np.arange(SUBPIXELS)
     offsets = (
-        np.minimum(np.abs(SUBPIXELS * np.arange(-16, 18) - phases[:, None]), radius) for radius in meanshift.radii[:2]
+        np.minimum(np.abs(SUBPIXELS * np.arange(-32, 34) - phases[:, None]), radius) for radius in meanshift.radii[:2]
     )
     planes, rows = offsets
     reach = half[planes[:, None, :, None], rows[None, :, None, :]]
@@ -59,7 +62,7 @@ def fullest_window(meanshift: MeanShift) -> int:
 def choose_tiling(meanshift: MeanShift, channels: int, shared_bytes: int, group_threads: int) -> Tiling | None:
     """The best tiling for a device, or None if the settings are past the tiled kernel's limits or no tile fits."""
     radii, axes = meanshift.radii, meanshift.axes
-    if channels > _MAX_CHANNELS or max(radii) > _MAX_RADIUS or fullest_window(meanshift) > _MAX_SUMMED:
+    if channels > _MAX_CHANNELS or max(radii) > _MAX_RADIUS:
         return None
     # Lanes cycle through the lines of a window, so the axes across the lines are padded to a power of two.
     window = vec(
@@ -71,7 +74,7 @@ def choose_tiling(meanshift: MeanShift, channels: int, shared_bytes: int, group_
         for a, (h, r, w) in enumerate(zip(halo, radii, window, strict=True))
     )
     cell_bytes = 2 * channels if channels <= 2 else 8 * ceil_div(channels, 4)
-    table_bytes = (radii[2] + 1) * (radii[1] + 1 if axes == 3 else 1)
+    table_bytes = (radii[2] + 1) * (radii[1] + 1 if axes == 3 else 1) * (1 if radii[3 - axes] <= _SHORT_RADIUS else 2)
 
     # Two groups on a processor hide each other's start and end, but only a large tile keeps its lanes busy.
     budgets = [min(shared_bytes, 228 * 1024) // groups - _RESERVED - table_bytes for groups in (2, 1)]
@@ -81,7 +84,9 @@ def choose_tiling(meanshift: MeanShift, channels: int, shared_bytes: int, group_
         return None
     held = vec(t + m for t, m in zip(tile, margin, strict=True))
     threads = min(max(math.prod(tile) // _PIXELS_PER_THREAD // 128, 1) * 128, _THREADS // groups, group_threads)
-    return Tiling(tile, halo, held, window, axes, threads, math.prod(held) * cell_bytes)
+    line = window[3 - axes]
+    summed = math.prod(window) // line if fullest_window(meanshift) <= _MAX_SUMMED else _MAX_SUMMED // line
+    return Tiling(tile, halo, held, window, summed, axes, threads, math.prod(held) * cell_bytes)
 
 
 def _largest_tile(cells: int, margin: Vec, window: Vec, axes: int) -> Vec:
