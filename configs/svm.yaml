@@ -11,13 +11,15 @@
 input:
   path: sample:slide
 
-meanshift:             # the defaults; configs/slide.yaml explains them
+meanshift:             # configs/slide.yaml explains its keys
+  range_radius: auto   # lower for a smoother image
 
 svm:
   over: regions        # or pixels, which needs no meanshift section
   annotations: slide.geojson   # QuPath's format, relative to this file; these are model-labelled, as an example
   kernel: rbf          # linear, poly, rbf or sigmoid
-  C: 1.0               # a higher value follows the annotations more closely
+  features: auto       # or a list, such as [mode, std]
+  C: auto              # a higher number follows the annotations more closely
 
 output:
   path: out/svm

@@ -6,6 +6,9 @@ separately, so 2**40 pixels overflow none, and rows merge exactly in any order.
 
 For objects and instances two more groups come before the lowest coordinates: sums of the unfiltered features, and the
 *moments*, which are the sums of the products of two coordinates, in two limbs.
+
+Last before the lowest coordinates come the channels of `measure.channels`, which the host fills in. Each has its count
+of pixels that have a value, and the sums of those values and of their squares.
 """
 
 import itertools
@@ -18,6 +21,7 @@ import numpy as np
 from pipeline.algorithms.features import FeatureMap
 
 LIMB_BITS = 23
+MEASURED_WIDTH = 7  # columns of a measured channel: its count, two limbs of values and four of squares
 
 
 @dataclass(frozen=True)
@@ -29,16 +33,20 @@ class SumLayout:
     square_limbs: int
     grids: tuple[float, ...]  # for each channel, the power of two that its values are rounded to
     extended: bool = False  # whether it has the groups for objects and instances
+    measured: tuple[float, ...] = ()  # the grid of each measured channel
 
     @classmethod
-    def choose(cls, ndim: int, dtype: np.dtype, features: FeatureMap, extended: bool = False) -> "SumLayout":
+    def choose(
+        cls, ndim: int, dtype: np.dtype, features: FeatureMap, extended: bool = False, measured: tuple[float, ...] = ()
+    ) -> "SumLayout":
         """The layout with enough limbs for a pixel type."""
         if dtype.itemsize <= 2:
-            return cls(ndim, 1, dtype.itemsize, (1.0,) * features.channels, extended)
+            return cls(ndim, 1, dtype.itemsize, (1.0,) * features.channels, extended, measured)
         # The finest grid on which every value with a legal feature fits two limbs.
         bounds = np.abs(features.offsets) + (features.limit + 1) / features.gains
         grids = [math.ldexp(1.0, math.frexp(bound)[1] - (2 * LIMB_BITS - 1)) for bound in bounds]
-        return cls(ndim, 2, 4, tuple(grid if dtype.kind == "f" else max(grid, 1.0) for grid in grids), extended)
+        grids = [grid if dtype.kind == "f" else max(grid, 1.0) for grid in grids]
+        return cls(ndim, 2, 4, tuple(grids), extended, measured)
 
     @property
     def channels(self) -> int:
@@ -65,9 +73,13 @@ class SumLayout:
         return self.unfiltered_at + self.extended * self.channels
 
     @property
+    def measured_at(self) -> int:
+        return self.moments_at + self.extended * 2 * len(self.axis_pairs)
+
+    @property
     def lowest_at(self) -> int:
         """The columns before this one merge by addition."""
-        return self.moments_at + self.extended * 2 * len(self.axis_pairs)
+        return self.measured_at + MEASURED_WIDTH * len(self.measured)
 
     @property
     def highest_at(self) -> int:
@@ -92,17 +104,19 @@ class SumLayout:
         if self.extended:
             names += [f"feature_{c}" for c in channels]
             names += [f"moment_{axes[a]}{axes[b]}_{limb}" for a, b in self.axis_pairs for limb in range(2)]
+        for c in range(self.channels, self.channels + len(self.measured)):
+            names += [f"count_{c}", f"value_{c}_0", f"value_{c}_1", *(f"square_{c}_{limb}" for limb in range(4))]
         return [*names, *(f"{end}_{axis}" for end in ("min", "max") for axis in axes)]
 
     def carry(self, sums: np.ndarray) -> None:
         """Carry between the limbs of the moments in (column, region). Until then they depend on where runs were cut."""
-        low, high = (sums[self.moments_at + limb : self.lowest_at : 2] for limb in range(2))
+        low, high = (sums[self.moments_at + limb : self.measured_at : 2] for limb in range(2))
         high += low >> LIMB_BITS
         low &= 2**LIMB_BITS - 1
 
     def covariance(self, sums: np.ndarray) -> dict[tuple[int, int], np.ndarray]:
         """The covariance of the coordinates, by pair of axes, from sums of (column, region) that have been carried."""
-        limbs = sums[self.moments_at : self.lowest_at].reshape(len(self.axis_pairs), 2, -1)
+        limbs = sums[self.moments_at : self.measured_at].reshape(len(self.axis_pairs), 2, -1)
         return {
             (a, b): _scatter(sums[0], _join(sums[1 + a][None]), _join(sums[1 + b][None]), _join(products)) / sums[0]
             for (a, b), products in zip(self.axis_pairs, limbs, strict=True)
@@ -121,10 +135,26 @@ class SumLayout:
         for c, grid in enumerate(self.grids):
             values = sums[self.values_at + c * self.value_limbs :][: self.value_limbs]
             squares = sums[self.squares_at + c * self.square_limbs :][: self.square_limbs]
-            total = _join(values)
-            table[f"mean_{c}"] = total.rounded / size * grid
-            stds[f"std_{c}"] = np.sqrt(np.maximum(_scatter(size, total, total, _join(squares)), 0) / size) * grid
+            table[f"mean_{c}"], stds[f"std_{c}"] = _mean_and_std(size, values, squares, grid)
+        for at, grid in enumerate(self.measured):
+            c, columns = self.channels + at, sums[self.measured_at + at * MEASURED_WIDTH :][:MEASURED_WIDTH]
+            table[f"mean_{c}"], stds[f"std_{c}"] = measured_mean_and_std(columns, grid)
         return table | stds
+
+
+def measured_mean_and_std(sums: np.ndarray, grid: float) -> tuple[np.ndarray, np.ndarray]:
+    """From the `MEASURED_WIDTH` columns of a measured channel. Both are NaN where no pixel has a value."""
+    mean, std = _mean_and_std(np.maximum(sums[0], 1), sums[1:3], sums[3:], grid)
+    return np.where(sums[0], mean, np.nan), np.where(sums[0], std, np.nan)
+
+
+def _mean_and_std(
+    size: np.ndarray, values: np.ndarray, squares: np.ndarray, grid: float
+) -> tuple[np.ndarray, np.ndarray]:
+    total = _join(values)
+    return total.rounded / size * grid, np.sqrt(
+        np.maximum(_scatter(size, total, total, _join(squares)), 0) / size
+    ) * grid
 
 
 class _Total(NamedTuple):

@@ -20,6 +20,12 @@ def is_batch(config: Config, shard: tuple[int, int] | None) -> bool:
     return batch
 
 
+def shares_values(config: Config) -> bool:
+    """Whether the results of a batch depend on statistics of all its inputs."""
+    has_radius = config.meanshift is not None and config.meanshift.range_radius == "auto"
+    return has_radius or config.features.calibrate == "batch" or bool(config.kmeans and config.kmeans.shared)
+
+
 def configs_of(config: Config, shard: tuple[int, int] | None) -> list[Config]:
     """A config for each input and time point of this shard. Its folder is `<stem>`, or `<stem>_t<index>`."""
     index, count = shard or (0, 1)
@@ -31,13 +37,13 @@ def configs_of(config: Config, shard: tuple[int, int] | None) -> list[Config]:
 
 
 def for_one_image(config: Config) -> Config:
-    """The config of one image as it runs: with `{stem}` in its mask filled in, and its model's resolution and scale."""
+    """The config of one image as it runs: with `{stem}` in its mask filled in, and the keys that its model brings."""
     config = _with_own_mask(config)
     if not (config.svm and config.svm.model):
         return config
-    from pipeline.plan.inherit import at_model_resolution, with_model_scale  # only a run that learns loads it
+    from pipeline.plan.inherit import at_model_resolution, with_model_keys  # only a run that learns loads it
 
-    return retry(at_model_resolution, retry(with_model_scale, config))
+    return retry(at_model_resolution, retry(with_model_keys, config))
 
 
 def _time_points(config: InputConfig, path: str, alone: bool) -> Sequence[int]:

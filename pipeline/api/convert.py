@@ -50,8 +50,9 @@ def convert(config: InputConfig, path: Path) -> None:
 
 def _needs_alpha(image: Image) -> bool:
     """Whether some pixels may be masked that the converted image's nodata would not mask."""
-    is_float = image.dtype.kind == "f"
-    is_lost = image.masks_any_nodata or (image.resampler is not None and (image.nodata is not None or is_float))
+    is_float = image.stored_dtype.kind == "f"
+    is_computed = image.resampler is not None or not image.is_plain(image.channels)
+    is_lost = image.masks_any_nodata or (is_computed and (image.nodata is not None or is_float))
     return image.alpha is not None or image.raster.has_gaps or is_lost
 
 

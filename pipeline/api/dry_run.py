@@ -12,6 +12,7 @@ from pipeline.cluster import LARGE
 from pipeline.cluster.resources import plan_workers
 from pipeline.config import Config
 from pipeline.plan import make_plan
+from pipeline.plan.calibrate import calibrated
 from pipeline.plan.describe import describe_costs, describe_device, describe_grid
 from pipeline.sources import FileSource
 
@@ -20,7 +21,7 @@ def describe_run(config: Config, shard: tuple[int, int] | None = None) -> Iterat
     """Lines that give each input's plan and costs, and the job script if the run would submit jobs."""
     configs = configs_of(config, shard) if is_batch(config, shard) else [config]
     for member in map(for_one_image, configs):
-        image = FileSource.of(member).open()
+        image = calibrated(member, FileSource.of(member)).open()
         hardware = _hardware(config, math.prod(image.info.shape) * len(configs))
         plan = make_plan(member, image, hardware)
         yield f"input: {member.input.path}"

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -16,10 +17,13 @@ from pipeline.base.errors import DamagedError, RunError, UserError
 from pipeline.base.files import flush
 from pipeline.base.retry import retry
 from pipeline.base.version import __version__
+from pipeline.base.warning_log import repeat_warnings
 from pipeline.cluster.executor import Executor
 from pipeline.config import Config
 from pipeline.plan import Plan, make_plan
+from pipeline.plan.calibrate import calibrated
 from pipeline.plan.describe import describe_device, describe_grid
+from pipeline.plan.shared import Shared
 from pipeline.plan.sizing import reduction_budget
 from pipeline.results.folder import ResultFolder
 from pipeline.results.layers import INTERIM, REPORT
@@ -38,12 +42,24 @@ _PLAN = TypeAdapter(Plan)
 REPAIR_WAITS = (0, 0, 0.1, 0.2, 0.5, 1, 2, 4, *[8] * 14)
 
 
-def run_image(config: Config, source: FileSource, folder: ResultFolder, executor: Executor, started: float) -> None:
-    """Run all stages of one input into a folder that is claimed. `started` is when the run began, by `perf_counter`."""
+def run_image(
+    config: Config,
+    source: FileSource,
+    folder: ResultFolder,
+    executor: Executor,
+    started: float,
+    shared: Shared,
+    warnings: list[str],
+) -> None:
+    """Run all stages of one input into a folder that is claimed.
+
+    `started` is when the run began, by `perf_counter`. `warnings` is the list that collects those of the run.
+    """
     hardware = executor.hardware(config.compute.device)
     log.info(describe_device(hardware))
     planning = time.perf_counter()
-    plan = _plan(config, source, folder, hardware)
+    source = retry(calibrated, config, source, shared)
+    plan = _plan(config, source, folder, hardware, shared, warnings)
 
     # The client has nothing to do while tasks run, so the report's imports are free then.
     preloading = threading.Thread(target=import_module, args=["pipeline.report.table"])
@@ -69,11 +85,12 @@ def run_image(config: Config, source: FileSource, folder: ResultFolder, executor
             config=config.resolved(),
             fingerprints=folder.fingerprints,
             image=plan.image,
-            features=FeaturesRecord(space=plan.scaling.space, range=plan.scaling.ranges),
+            features=FeaturesRecord(space=plan.scaling.space, range=plan.scaling.ranges, correction=source.correction),
             device=hardware.device.kind,
             device_name=hardware.device.name,
             workers=hardware.workers,
             **dict(found),
+            warnings=warnings or None,
             seconds={stage: round(value, 3) for stage, value in seconds.items()},
             files=files,
         )
@@ -106,13 +123,18 @@ def run_image(config: Config, source: FileSource, folder: ResultFolder, executor
     retry(folder.clean_up)
 
 
-def _plan(config: Config, source: FileSource, folder: ResultFolder, hardware: Hardware) -> Plan:
+def _plan(
+    config: Config, source: FileSource, folder: ResultFolder, hardware: Hardware, shared: Shared, warnings: list[str]
+) -> Plan:
     if folder.stored_plan is None:
-        plan = retry(lambda: make_plan(config, source.open(), hardware))
+        earlier = len(warnings)
+        plan = retry(lambda: make_plan(config, source.open(), hardware, shared))
+        plan = replace(plan, warnings=tuple(warnings[earlier:]))
         retry(folder.begin, _PLAN.dump_python(plan, mode="json"), plan.meanshift is not None)
     else:
         plan = _PLAN.validate_python(folder.stored_plan)
         log.info("resuming the run in %s", folder.path)
+        repeat_warnings(plan.warnings)
     for line in describe_grid(plan):
         log.info(line)
     return plan

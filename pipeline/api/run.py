@@ -5,24 +5,26 @@ import math
 import os
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pipeline.api.batch import configs_of, for_one_image, is_batch
+from pipeline.api.batch import configs_of, for_one_image, is_batch, shares_values
 from pipeline.base.errors import SetupError, UserError
 from pipeline.base.geometry import vec
 from pipeline.base.guard import Guard
 from pipeline.base.limits import check_chunk_count
 from pipeline.base.retry import retry
+from pipeline.base.warning_log import collected_warnings
 from pipeline.cluster import start_cluster
 from pipeline.config import Config, load_config
 from pipeline.config.load import ConfigLike
 from pipeline.results import batch as batches
+from pipeline.results import resume
 from pipeline.results.batch import Batch
 from pipeline.results.folder import STATE, ResultFolder
-from pipeline.results.inputs import IMAGE, Inputs
+from pipeline.results.inputs import BATCH, IMAGE, Inputs
 from pipeline.results.layers import SUMMARY
 from pipeline.results.ownership import ALL_ENTRIES
 from pipeline.results.result import Result
@@ -31,6 +33,7 @@ from pipeline.sources.image import per_axis
 
 if TYPE_CHECKING:
     from pipeline.cluster.executor import Executor
+    from pipeline.plan.shared import Shared
 
 log = logging.getLogger(__name__)
 
@@ -85,30 +88,35 @@ def run_loaded(
 ) -> Result | Batch:
     """As `run`, for a config that has been read from `file`, which the run must not replace."""
     protected = {"config": [Path(file)]} if file else {}
-    start = partial(start_cluster, config.compute, config.cluster)
     if not is_batch(config, shard):
-        return _run_one(config, overwrite, start, protected)
+        return run_one(config, overwrite, protected)
 
-    configs = configs_of(config, shard)
-    for member in configs_of(config, None):
+    from pipeline.report.batch import batch_page, card_of  # a single run loads the report's modules in the background
+
+    configs, everyone = configs_of(config, shard), configs_of(config, None)
+    for member in everyone:
         for key, paths in Inputs.named_by(member).local.items():
             protected.setdefault(key, []).extend(paths)
     _check_performance_report(config, Guard(protected))
-    batch = Batch(config.output.path, Guard(protected))
+    batch = Batch(config.output.path, Guard(protected), bool(config.zones), card_of, batch_page)
     with ExitStack() as stack:
         executors: list[Executor] = []
 
-        def shared(pixels: int) -> AbstractContextManager["Executor"]:
+        def cluster(pixels: int) -> AbstractContextManager["Executor"]:
             """The cluster starts for the first input that needs it."""
             if not executors:
-                executors.append(stack.enter_context(start(pixels * len(configs))))
+                executors.append(
+                    stack.enter_context(start_cluster(config.compute, config.cluster, pixels * len(configs)))
+                )
             return nullcontext(executors[0])
 
+        shared = _shared(everyone, configs, batch, overwrite, cluster) if shares_values(config) else None
+        stack.callback(batch.refresh)
         for number, member in enumerate(configs, 1):
             name, path = Path(member.output.path).name, str(member.input.path)
             log.info("input %d of %d: %s", number, len(configs), path)
             try:
-                batch.add(name, path, _run_one(member, overwrite, shared, protected))
+                batch.add(name, path, run_one(member, overwrite, protected, shared, cluster))
             except SetupError:
                 raise
             except UserError as error:
@@ -117,12 +125,44 @@ def run_loaded(
     return batch
 
 
-def _run_one(config: Config, overwrite: bool, start: _Start, protected: _Protected) -> Result:
+def _shared(everyone: list[Config], own: list[Config], batch: Batch, overwrite: bool, start: _Start) -> "Shared":
+    """What a batch shares. Finished inputs of this shard that it does not suit are refused before any other runs."""
+    from pipeline.api.sharing import shared_values  # it loads numba
+
+    finished = []
+    for member in () if overwrite else own:
+        with suppress(UserError):
+            finished.append((Result(member.output.path).summary, for_one_image(member)))
+
+    def check_configs() -> None:
+        for earlier, member in finished:
+            resume.check_same_config(earlier["config"], member)
+
+    shared = shared_values(everyone, batch.sharing, start, check_configs)
+    check_configs()
+    for earlier, member in finished:
+        if earlier["fingerprints"].get(BATCH) != shared.digest:
+            raise resume.other_batch(Path(member.output.path))
+    return shared
+
+
+def run_one(
+    config: Config, overwrite: bool, protected: _Protected, shared: "Shared | None" = None, start: _Start | None = None
+) -> Result:
+    """Run one image. `shared` is what it has in common with others. Without `start` it has a cluster of its own."""
+    start = start or partial(start_cluster, config.compute, config.cluster)
+    with collected_warnings() as warnings:
+        return _run_one(config, overwrite, start, protected, shared, warnings)
+
+
+def _run_one(
+    config: Config, overwrite: bool, start: _Start, protected: _Protected, shared: "Shared | None", warnings: list[str]
+) -> Result:
     started = time.perf_counter()
     config = for_one_image(config)
     source = retry(FileSource.of, config)
     image = retry(source.open)
-    inputs = retry(Inputs.of, config, image)
+    inputs = retry(Inputs.of, config, image, shared and shared.digest)
     if config.compute.chunk != "auto":  # the plan would say so too, but only once a cluster has started
         check_chunk_count(
             image.info.shape, vec(map(int, per_axis("compute.chunk", config.compute.chunk, image.info.axes)))
@@ -139,8 +179,9 @@ def _run_one(config: Config, overwrite: bool, start: _Start, protected: _Protect
         try:
             with start(math.prod(image.info.shape)) as executor:
                 from pipeline.api.image_run import run_image  # it loads numba, which takes a second, as workers start
+                from pipeline.plan.shared import NOTHING_SHARED
 
-                run_image(config, source, folder, executor, started)
+                run_image(config, source, folder, executor, started, shared or NOTHING_SHARED, warnings)
         except OSError as error:
             if error.errno is None:
                 raise

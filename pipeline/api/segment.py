@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from pipeline.config.compute import ComputeConfig
 from pipeline.config.input import Selection
 from pipeline.config.objects import ObjectsConfig
 from pipeline.config.schema import FeaturesConfig, MeanShiftConfig
-from pipeline.plan import Plan, plan_regions
+from pipeline.plan import Plan, plan_regions, with_range_radius
 from pipeline.plan.sizing import Costs, choose_chunk
 from pipeline.sources.image import Image
 from pipeline.sources.raster import array_raster
@@ -31,7 +31,7 @@ from pipeline.stages.runner import TaskContext, temporary_runner
 def segment(
     image: Any,
     spatial_radius: float | Sequence[float] = 7,
-    range_radius: float = 6.5,
+    range_radius: float | Literal["auto"] = 6.5,
     min_size: int = 50,
     channel_axis: int | None = None,
     chunk: str | int | Sequence[int] = "auto",
@@ -49,9 +49,9 @@ def segment(
     spatial_radius : float or sequence of float, optional
         The radius of the mean-shift window in pixels: one number, or one for each spatial axis. A higher value smooths
         over larger details, and takes longer.
-    range_radius : float, optional
+    range_radius : float or "auto", optional
         The radius of the window in colour, in L*u*v* or scaled units. A higher value merges colours that lie further
-        apart, and so gives fewer regions.
+        apart, and so gives fewer regions. "auto" takes a lower value for a smoother image.
     min_size : int, optional
         A region of fewer pixels joins its most similar neighbour. A higher value gives fewer, larger regions.
     channel_axis : int or None, optional
@@ -134,6 +134,7 @@ def _label(
 ) -> np.ndarray:
     """The labels as (z, y, x), from the stages of a run on this process's threads."""
     scaling = choose_scaling(source, FeaturesConfig())
+    meanshift = with_range_radius(meanshift, source, scaling, None)
     spec, measures = plan_regions(source.info, scaling, meanshift, bool(objects))
     cell = choose_chunk(chunk, Costs(source.info, spec, measures), source.tile, ThreadExecutor().hardware(device))
     plan = Plan(source.info, scaling, spec, cell, objects=measures)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.api.batch import configs_of
-from pipeline.api.run import run
+from pipeline.api.run import run_one
 from pipeline.base.errors import UserError
 from pipeline.base.files import write_json
 from pipeline.base.guard import Guard
@@ -15,19 +15,24 @@ from pipeline.base.version import __version__
 from pipeline.cluster.executor import ThreadExecutor
 from pipeline.config import Config, load_config
 from pipeline.config.base import expand
-from pipeline.config.learning import SvmConfig
 from pipeline.config.schema import STEM
 from pipeline.learning import fit
 from pipeline.learning.annotations import Annotations
-from pipeline.learning.model import FeatureSpec
 from pipeline.learning.sample import draw_sample, sample_features
+from pipeline.learning.spec import FeatureSpec
 from pipeline.learning.values import ImageValues, warn_of_other_calibration
+from pipeline.plan import with_range_radius
+from pipeline.plan.calibrate import calibrated
 from pipeline.plan.inherit import check_agreement, resolve_settings
+from pipeline.plan.range_radius import automatic_radius, common_radius
+from pipeline.plan.shared import NOTHING_SHARED, Shared, spanning
 from pipeline.results.inputs import Inputs
 from pipeline.results.layers import LAYERS, MODEL, SUMMARY
 from pipeline.results.segmentation import Segmentation
 from pipeline.sources import FileSource
+from pipeline.sources.correction import Colours
 from pipeline.sources.scaling import Scaling
+from pipeline.sources.survey import survey_colours
 
 RECORD = "training.json"
 
@@ -59,7 +64,9 @@ def train(config: Config, overwrite: bool = False) -> dict[str, Any]:
         for name in (RECORD, MODEL):
             guard.check(folder / name, "choose another output.path")
 
-    spec, executor = _common_spec(svm, configs, sources), ThreadExecutor()
+    shared = _common_colours(sources) if config.features.calibrate == "image" else NOTHING_SHARED
+    sources = [calibrated(member, source, shared) for member, source in zip(configs, sources, strict=True)]
+    spec, executor = _common_spec(configs, sources), ThreadExecutor()
     for member, source in zip(configs[1:], sources[1:], strict=True):
         values = ImageValues.of(source.open())
         warn_of_other_calibration(values, spec.trained_on, str(member.input.path), paths[0])
@@ -67,10 +74,10 @@ def train(config: Config, overwrite: bool = False) -> dict[str, Any]:
     drawn = draw_sample([Annotations(*pair) for pair in zip(configs, sources, strict=True)], svm, executor)
     features = np.empty((len(drawn.rows), spec.features))
     for image in np.unique(drawn.rows["image"]):
-        regions = None if svm.over == "pixels" else _regions(configs[image], spec, overwrite)
+        regions = None if svm.over == "pixels" else _regions(configs[image], spec, shared, overwrite)
         rows = drawn.rows["image"] == image
-        features[rows] = sample_features(drawn.rows["pixel"][rows], sources[image], spec, regions, executor)
-    model = fit.train(drawn, features, spec, svm)
+        features[rows] = sample_features(drawn, image, sources[image], spec, regions, executor)
+    model = fit.train(drawn, features, spec, svm, sources[0].open().info)
     record = {
         "version": __version__,
         "config": config.resolved(),
@@ -85,30 +92,44 @@ def train(config: Config, overwrite: bool = False) -> dict[str, Any]:
     return record
 
 
-def _common_spec(svm: SvmConfig, configs: list[Config], sources: list[FileSource]) -> FeatureSpec:
+def _common_colours(sources: list[FileSource]) -> Shared:
+    """The colours that every image is brought to. Images of other kinds than the first are refused later."""
+    found = [colours for source in sources if (colours := survey_colours(source.open()))]
+    if len(found) < 2 or not all(colours.is_like(found[0]) for colours in found):
+        return NOTHING_SHARED
+    return Shared(reference=Colours.pooled(found))
+
+
+def _common_spec(configs: list[Config], sources: list[FileSource]) -> FeatureSpec:
     """The features for all images, which must be of one kind. One range spans all their automatic ranges."""
-    names = [str(config.input.path) for config in configs]
+    config, names = configs[0], [str(config.input.path) for config in configs]
     scalings, settings = zip(
         *(resolve_settings(c, s.open()) for c, s in zip(configs, sources, strict=True)), strict=True
     )
-    first = FeatureSpec.of(svm, sources[0].open(), scalings[0], settings[0], configs[0].objects)
+    scaling, meanshift, over_pixels = scalings[0], settings[0], config.svm and config.svm.over == "pixels"
+    spec = FeatureSpec.of(config, sources[0].open(), scaling, meanshift)
     for name, source in zip(names[1:], sources[1:], strict=True):
-        first.check_fit(source.open().info, name, names[0])
-    keeps_regions = svm.over != "pixels" and configs[0].regions_from
-    if all(scaling.ranges for scaling in scalings) and not keeps_regions:
-        ranges = np.array([scaling.ranges for scaling in scalings])
-        spanning = tuple(zip(ranges[..., 0].min(axis=0).tolist(), ranges[..., 1].max(axis=0).tolist(), strict=True))
-        return FeatureSpec.of(svm, sources[0].open(), Scaling("scaled", spanning), settings[0], configs[0].objects)
-    check_agreement(
-        dict(zip(names, scalings, strict=True)), dict(zip(names, settings, strict=True)) if keeps_regions else {}
-    )
-    return first
+        spec.check_fit(source.open().info, name, names[0])
+    keeps_regions = not over_pixels and config.regions_from
+    if all(each.ranges for each in scalings) and not keeps_regions:
+        scaling = Scaling("scaled", spanning([each.ranges for each in scalings]))
+    else:
+        check_agreement(
+            dict(zip(names, scalings, strict=True)), dict(zip(names, settings, strict=True)) if keeps_regions else {}
+        )
+    if not over_pixels and meanshift.range_radius == "auto":
+        radius = common_radius([automatic_radius(source.open(), scaling) for source in sources])
+        meanshift = with_range_radius(meanshift, sources[0].open(), scaling, radius)
+    if (scaling, meanshift) == (scalings[0], settings[0]):
+        return spec
+    return FeatureSpec.of(config, sources[0].open(), scaling, meanshift)
 
 
-def _regions(config: Config, spec: FeatureSpec, overwrite: bool) -> Segmentation:
+def _regions(config: Config, spec: FeatureSpec, shared: Shared, overwrite: bool) -> Segmentation:
     if config.regions_from and not spec.objects:
         return Segmentation(Path(config.inputs["regions_from"]))
-    unused = ("kmeans", "svm", "instances", *(() if spec.objects else ("objects",)))
+    unused = ("kmeans", "svm", "instances", "zones", *(() if spec.objects else ("objects",)))
     sections = {name: section for name, section in config.resolved().items() if name not in unused}
-    result = run(load_config(sections, [("features.range", spec.scaling.ranges or "auto")]), overwrite)
-    return Segmentation(result.path, LAYERS[spec.over])
+    keys: list[tuple[str, Any]] = [("features.range", spec.scaling.ranges or "auto"), ("features.calibrate", None)]
+    keys += [("meanshift.range_radius", spec.meanshift.range_radius)] if config.meanshift and spec.meanshift else []
+    return Segmentation(run_one(load_config(sections, keys), overwrite, {}, shared).path, LAYERS[spec.over])

@@ -19,6 +19,7 @@ _TITLES = {
     "objects": "write objects",
     "split": "find instances",
     "instances": "write instances",
+    "zones": "count zones",
     "filtered": "write filtered",
     "clusters": "write clusters",
     "classes": "write classes",

@@ -18,6 +18,7 @@ from pydantic import (
 
 from pipeline.base.errors import UserError
 from pipeline.config.base import Index, InputPath, Number, Positive, Section, _not_bool, _path_as_text
+from pipeline.config.channels import Channels, Derive, Stains, White
 from pipeline.config.units import Distance, Length
 
 TISSUE: Final = "tissue"
@@ -41,7 +42,10 @@ class Selection(Section):
     level: Index = 0
     resolution: PixelSize | None = None
     time: Index | Annotated[tuple[Index, ...], Field(min_length=1)] | Literal["all"] = 0
-    channels: Annotated[tuple[Index | str, ...], Field(min_length=1)] | None = None
+    stains: Stains | None = None
+    white: White | None = None  # the colour in which `stains` have no optical density
+    derive: Derive | None = None
+    channels: Channels | None = None
     axes: str | None = None
     pixel_size: PixelSize | None = None
     nodata: Annotated[float, BeforeValidator(_not_bool)] | None = None
@@ -60,11 +64,6 @@ class Selection(Section):
         if resolution is not None and info.data.get("level"):
             raise UserError("it chooses the level by itself, so leave out input.level")
         return resolution
-
-    @field_validator("channels", mode="before")
-    @classmethod
-    def _one_channel(cls, value: object) -> object:
-        return [value] if isinstance(value, int | str) else value
 
     @field_serializer("nodata", when_used="json-unless-none")
     def _as_json(self, nodata: float) -> float | str:
@@ -91,7 +90,7 @@ class InputConfig(Selection):
 
 
 class Threshold(Section):
-    """As `mask` or `instances.of`, the pixels whose value in a channel of the file is strictly between the bounds."""
+    """As `mask` or `instances.of`, the pixels whose value in one channel is strictly between the bounds."""
 
     channel: Index | str = 0
     above: Number | None = None

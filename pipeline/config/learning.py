@@ -2,16 +2,17 @@
 
 from typing import Annotated, Literal, Self, get_args
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from pipeline.base.errors import UserError
-from pipeline.config.base import Count, Index, InputPath, Number, Positive, Section
+from pipeline.config.base import Auto, Count, Index, InputPath, Number, Positive, Section
 from pipeline.config.units import Length
 
 MAX_CLUSTERS = 4096
 MAX_CLASSES = 32  # prediction takes a vote for each pair of classes
 MAX_SCALE = 64  # pixels
 MAX_SAMPLES = 100_000
+SCALES = (2, 6)  # of a list of features that has no `scales`
 
 Over = Literal["pixels", "regions", "objects"]
 PixelFeature = Literal["value", "mean", "std"]
@@ -32,6 +33,7 @@ class KMeansConfig(Section):
     max_iter: Index = 300
     seed: Seed = 0
     features: Annotated[tuple[Literal["mode", "shape"], ...], Field(min_length=1)] = ("mode",)
+    shared: bool = False
 
     @model_validator(mode="after")
     def _shape_is_known(self) -> Self:
@@ -70,15 +72,26 @@ class SvmConfig(Section):
     class_field: str | None = None
     model: InputPath | None = None
     kernel: Literal["linear", "poly", "rbf", "sigmoid"] = "rbf"
-    C: Positive = 1.0
+    C: Auto | Positive = "auto"
     gamma: Literal["scale", "auto"] | Positive = "scale"
     degree: Degree = 3
     coef0: Number = 0.0
-    features: Annotated[tuple[Literal[PixelFeature, ObjectFeature], ...], Field(min_length=1)] | None = None
-    scales: Annotated[tuple[Scale, ...], Field(min_length=1, max_length=8)] = (2, 6)
+    features: Auto | Annotated[tuple[Literal[PixelFeature, ObjectFeature], ...], Field(min_length=1)] = "auto"
+    scales: Annotated[tuple[Scale, ...], Field(min_length=1, max_length=8)] | None = None
+    class_weight: Literal["balanced", "none"] = "balanced"
     samples: Annotated[Count, Field(le=MAX_SAMPLES)] = 2000
     seed: Seed = 0
     precision: Literal["float32", "float64"] = "float32"
+
+    @field_validator("features", "class_weight", mode="before")
+    @classmethod
+    def _null(cls, value: object, info: ValidationInfo) -> object:
+        return {"features": "auto", "class_weight": "none"}[str(info.field_name)] if value is None else value
+
+    @property
+    def searches(self) -> bool:
+        """Whether training chooses the features. With `scales` alone it takes all of them."""
+        return self.features == "auto" and self.scales is None
 
     @property
     def known_features(self) -> tuple[str, ...]:
@@ -86,4 +99,4 @@ class SvmConfig(Section):
 
     @property
     def chosen_features(self) -> tuple[str, ...]:
-        return tuple(name for name in self.known_features if self.features is None or name in self.features)
+        return tuple(name for name in self.known_features if self.features == "auto" or name in self.features)

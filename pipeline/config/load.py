@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import typing
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -13,13 +14,13 @@ from ruamel.yaml import YAML, YAMLError
 from pipeline.base.errors import UserError
 from pipeline.config.base import absolute
 from pipeline.config.input import TISSUE
-from pipeline.config.schema import Config
+from pipeline.config.schema import STEM, TIME, Config
 
 Model = TypeVar("Model", bound=BaseModel)
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
 
 # The keys that name files to read. In a config they are relative to its folder; as overrides, to the working directory.
-INPUT_PATH_KEYS = {"input.path", "mask", "regions_from", "svm.annotations", "svm.model"}
+INPUT_PATH_KEYS = {"input.path", "mask", "zones", "regions_from", "svm.annotations", "svm.model"}
 
 
 def load_config(config: ConfigLike, overrides: Iterable[tuple[str, Any]] = ()) -> Config:
@@ -49,8 +50,11 @@ def parse_yaml(text: bytes | str, name: str) -> Any:
     except YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         problem = " ".join(str(getattr(error, "problem", None) or error).split())
-        if "\u00a0".encode() in (text.encode(errors="replace") if isinstance(text, str) else text):
+        data = text.encode(errors="replace") if isinstance(text, str) else text
+        if "\u00a0".encode() in data:
             problem += "; it holds a no-break space, which YAML does not take for a space"
+        elif re.search(rb"(: +|[{,] *\w+: +[^\s\"']*)\{(stem|time)\}", data):
+            problem += f"; put a path that holds {STEM} or {TIME} in quotes"
         raise UserError(f"{name}{f', line {mark.line + 1}' if mark else ''}: {problem}") from error
 
 
@@ -59,7 +63,7 @@ def parse_setting(setting: str) -> tuple[str, Any]:
     key, equals, value = setting.partition("=")
     if not equals or not key.strip():
         raise UserError(f"{setting!r} should be KEY=VALUE, such as meanshift.min_size=100")
-    return key.strip(), parse_yaml(value, key)
+    return key.strip(), value if value.startswith((STEM, TIME)) else parse_yaml(value, key)
 
 
 def validate(model: type[Model], data: Any, folder: Path | None = None) -> Model:

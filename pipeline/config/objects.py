@@ -24,6 +24,8 @@ class Cluster(Section):
 def _kind_of_foreground(value: Any) -> str:
     if isinstance(value, Cluster) or (isinstance(value, dict) and "cluster" in value):
         return "clusters"
+    if isinstance(value, list | tuple):
+        return "classes"
     return "threshold" if isinstance(value, dict | Threshold) else "class"
 
 
@@ -32,9 +34,15 @@ class InstancesConfig(Section):
 
     of: Annotated[
         Annotated[Index | str, Tag("class"), Field(union_mode="smart")]
+        | Annotated[tuple[Index | str, ...], Tag("classes"), Field(min_length=1)]
         | Annotated[Cluster, Tag("clusters")]
         | Annotated[Threshold, Tag("threshold")],
         Discriminator(_kind_of_foreground),
     ]
     diameter: Positive | Length | None = None
     min_size: Index | Size = 1
+
+    @property
+    def classes(self) -> tuple[str | int, ...]:
+        """The classes that `of` names, if it does."""
+        return self.of if isinstance(self.of, tuple) else (self.of,) if isinstance(self.of, str | int) else ()

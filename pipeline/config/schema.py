@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 from pipeline.base.errors import UserError
 from pipeline.base.limits import MAX_MIN_SIZE, MAX_RADIUS
 from pipeline.config.base import Auto, Index, InputPath, Number, OutputPath, Positive, Section, stem
+from pipeline.config.channels import Channels
 from pipeline.config.compute import ClusterConfig, ComputeConfig
 from pipeline.config.input import InputConfig, MaskSetting
 from pipeline.config.learning import KMeansConfig, SvmConfig
@@ -33,16 +34,29 @@ class FeaturesConfig(Section):
 
     space: Literal["auto", "luv", "scaled", "raw"] = "auto"
     range: Auto | ValueRange | tuple[ValueRange, ...] = "auto"
+    calibrate: Literal["image", "batch"] | None = None
+
+
+class MeasureConfig(Section):
+    """The `measure` section."""
+
+    channels: Channels | None = None
 
 
 class MeanShiftConfig(Section):
     """The `meanshift` section."""
 
     spatial_radius: Radius | Length | tuple[Radius | Length, ...] = 7.0
-    range_radius: Positive = 6.5
+    range_radius: Positive | Auto = 6.5
     link_radius: Auto | Positive = "auto"
     min_size: Annotated[Index, Field(le=MAX_MIN_SIZE)] | Size = 50
     per_plane: bool = False
+
+    @property
+    def known_range_radius(self) -> float:
+        """The range radius of settings in which the plan has replaced `auto`."""
+        assert self.range_radius != "auto"
+        return self.range_radius
 
 
 class OutputConfig(Section):
@@ -62,6 +76,7 @@ class Config(Section):
     """A complete config."""
 
     input: InputConfig
+    measure: MeasureConfig = MeasureConfig()
     features: FeaturesConfig = FeaturesConfig()
     mask: MaskSetting = None
     meanshift: MeanShiftConfig | None = None
@@ -70,6 +85,7 @@ class Config(Section):
     kmeans: KMeansConfig | None = None
     svm: SvmConfig | None = None
     instances: InstancesConfig | None = None
+    zones: InputPath | None = None
     output: OutputConfig
     compute: ComputeConfig = ComputeConfig()
     cluster: ClusterConfig = ClusterConfig()
@@ -78,7 +94,7 @@ class Config(Section):
     @classmethod
     def _empty_sections(cls, data: Any) -> Any:
         """Treat a section with no keys, which YAML reads as null, as present with its defaults."""
-        sections = ("input", "features", "output", "compute", "cluster", *STAGES)
+        sections = ("input", "measure", "features", "output", "compute", "cluster", *STAGES)
         if not isinstance(data, dict):
             return data
         return {key: {} if value is None and key in sections else value for key, value in data.items()}
@@ -97,7 +113,8 @@ class Config(Section):
         if svm and not svm.model:
             if not svm.annotations:
                 raise ValueError("svm needs svm.annotations to train on, or svm.model")
-            if unknown := [name for name in svm.features or () if name not in svm.known_features]:
+            listed = () if svm.features == "auto" else svm.features
+            if unknown := [name for name in listed if name not in svm.known_features]:
                 raise ValueError(
                     f"svm.features holds {unknown[0]}, but {svm.over} have {', '.join(svm.known_features)}"
                 )
@@ -107,6 +124,12 @@ class Config(Section):
             raise ValueError("regions_from needs a kmeans or svm section, or an objects section")
         if self.output.filtered and (self.regions_from or not self.meanshift):
             raise ValueError("output.filtered needs a meanshift section, and no regions_from")
+        if self.features.calibrate and not svm:
+            raise ValueError("features.calibrate brings colours to those that a model was trained on: it needs svm")
+        if self.zones and not (self.learns or self.instances):
+            raise ValueError(
+                "zones counts classes, clusters or instances: add a section named svm, kmeans or instances"
+            )
         return self
 
     @model_validator(mode="after")
@@ -117,9 +140,9 @@ class Config(Section):
                 raise ValueError("instances.of names a cluster, which needs a kmeans section")
             if of.cluster > self.kmeans.clusters:
                 raise ValueError(f"instances.of.cluster is {of.cluster}, but kmeans.clusters is {self.kmeans.clusters}")
-        elif isinstance(of, str | int) and not self.svm:
+        elif self.instances and self.instances.classes and not self.svm:
             raise ValueError(
-                f"instances.of names the class {of!r}, which needs an svm section. "
+                f"instances.of names the class {self.instances.classes[0]!r}, which needs an svm section. "
                 "For a cluster write {cluster: 2}, and for a threshold {channel: 0, above: 100}"
             )
         return self
@@ -140,8 +163,8 @@ class Config(Section):
 
     @property
     def inputs(self) -> dict[str, str]:
-        """By key, the paths that k-means and the SVM read, with the stem of this config's one image filled in."""
-        paths = {"regions_from": self.regions_from}
+        """By key, the paths that are read besides the image and its mask, with the stem of the one image filled in."""
+        paths = {"regions_from": self.regions_from, "zones": self.zones}
         if self.svm:
             paths |= {"svm.model": self.svm.model} if self.svm.model else {"svm.annotations": self.svm.annotations}
         return {key: self.filled_in(path) for key, path in paths.items() if path}

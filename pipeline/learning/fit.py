@@ -2,8 +2,10 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
@@ -14,85 +16,122 @@ from pipeline.algorithms.svm import SvmWeights
 from pipeline.backends import get_backend
 from pipeline.base.errors import UserError
 from pipeline.base.machine import allowed_cores
-from pipeline.config.learning import SvmConfig
-from pipeline.learning.model import FeatureSpec, Model, Score
+from pipeline.config.learning import SCALES, SvmConfig
+from pipeline.learning import folds, search
+from pipeline.learning.model import Model, Score
 from pipeline.learning.sample import TrainingSample
-from pipeline.results.record import HeldOut
+from pipeline.learning.spec import FeatureSpec
+from pipeline.results.record import SvmSettings, TrialRecord
+from pipeline.sources.info import ImageInfo
 
 log = logging.getLogger(__name__)
 
-_FOLDS = 5
 _MOST_STEPS = 1_000_000  # of libsvm's solver, for each pair of classes
 
 
-def train(drawn: TrainingSample, features: np.ndarray, spec: FeatureSpec, svm: SvmConfig) -> Model:
-    """Fit and score a model. `features` has a row for each sampled pixel, which is NaN if it is in no region."""
+@dataclass(frozen=True)
+class _Problem:
+    """Training pixels with their features."""
+
+    rows: np.ndarray
+    features: np.ndarray
+    spec: FeatureSpec
+    annotated: np.ndarray  # each class's count of annotated pixels
+    stands_for: float = 1  # rows of the complete sample, for each of these
+
+    def narrowed(self, svm: SvmConfig, image: ImageInfo) -> "_Problem":
+        """With the features of a candidate alone."""
+        spec = self.spec.with_features(svm, image)
+        features = self.features[:, spec.columns_in(self.spec)]
+        return _Problem(self.rows, np.ascontiguousarray(features), spec, self.annotated, self.stands_for)
+
+    def class_weights(self, labels: np.ndarray, svm: SvmConfig) -> np.ndarray:
+        """The weight of a row of each class. All classes weigh the same, or else all annotated pixels do."""
+        sizes = np.bincount(labels)
+        shares = 1 if svm.class_weight == "balanced" else self.annotated / self.annotated.mean()
+        return sizes.mean() / sizes * shares
+
+    def fit(self, svm: SvmConfig, held: np.ndarray) -> tuple[SvmWeights, bool]:
+        """Fit one SVM without some rows, and say whether it converged.
+
+        Equal rows, such as the pixels of one region, become one row with their weight.
+        """
+        features, classes = self.features[~held], self.rows["class"][~held]
+        scaler = StandardScaler().fit(features)
+        offsets, scales = scaler.mean_, np.maximum(scaler.scale_, self.spec.least_scales)
+        points, length = (features - offsets) / scales, features.shape[1]
+        gamma = {"scale": 1 / (length * (points.var() or 1)), "auto": 1 / length}.get(str(svm.gamma), svm.gamma)
+        rows, repeats = np.unique(np.column_stack([classes, points]), axis=0, return_counts=True)
+        labels = rows[:, 0].astype(int)
+        weights = repeats * self.class_weights(classes, svm)[labels] * self.stands_for
+        svc = SVC(kernel=svm.kernel, C=svm.C, gamma=gamma, degree=svm.degree, coef0=svm.coef0, max_iter=_MOST_STEPS)
+        try:
+            svc.fit(rows[:, 1:], labels, sample_weight=weights)
+        except ValueError as error:
+            raise UserError(f"the {svm.kernel} kernel overflows in training: lower svm.degree or svm.gamma") from error
+        return SvmWeights.of(svc, offsets, scales), not svc.fit_status_
+
+    def predict(self, svm: SvmConfig, held: Sequence[np.ndarray], each: Callable[..., Any]) -> np.ndarray:
+        """The class of each row by a model that was fitted without its fold, and -1 for a row in no fold."""
+        predicted = np.full(len(self.rows), -1)
+        for fold, (weights, _) in zip(held, each(lambda fold: self.fit(svm, fold), held), strict=True):
+            predicted[fold] = get_backend("cpu").predict(self.features[fold].T, weights, np.dtype(svm.precision))
+        return predicted
+
+
+def train(drawn: TrainingSample, features: np.ndarray, spec: FeatureSpec, svm: SvmConfig, image: ImageInfo) -> Model:
+    """Choose, fit and score a model. `features` has a row for each sampled pixel, of NaN if it is in no region."""
     usable = ~np.isnan(features).any(axis=1)
-    rows, features = drawn.rows[usable], features[usable]
-    labels, classes = rows["class"], len(drawn.classes)
+    problem = _Problem(drawn.rows[usable], features[usable], spec, drawn.annotated)
+    labels, classes = problem.rows["class"], len(drawn.classes)
     if lost := sorted(set(range(classes)) - set(labels.tolist())):
         raise UserError(f"the class {drawn.classes[lost[0]]!r} lies only on pixels that are in no region")
-    unit, folds = _held_out(rows, classes)
-
-    def without(held: np.ndarray) -> tuple[SvmWeights, bool]:
-        return _fit(features[~held], labels[~held], spec, svm)
-
+    unit, held = folds.held_out(problem.rows, classes)
     with warnings.catch_warnings(), ThreadPoolExecutor(allowed_cores()) as pool:
         warnings.simplefilter("ignore", ConvergenceWarning)
-        (weights, converged), *others = pool.map(without, [np.zeros(len(rows), bool), *folds])
+        svm, tried = _choose(problem, svm, image, pool.map)
+        problem = problem.narrowed(svm, image)
+        fitted = pool.submit(problem.fit, svm, np.zeros(len(labels), bool))
+        predicted, (weights, converged) = problem.predict(svm, held, pool.map), fitted.result()
+    if tried:
+        log.info("svm.features auto takes %s, after trying %d", _settings(svm).describe(), len(tried))
     if not converged:
         log.warning("the SVM did not converge in %d steps: lower svm.C, or use svm.kernel rbf", _MOST_STEPS)
-    if not folds:
+    if not held:
         log.warning("there is no held-out score: it needs two classes that have two or more shapes each")
     confusion = np.zeros((classes, classes), int)
-    for held, (other, _) in zip(folds, others, strict=True):
-        predicted = get_backend("cpu").predict(features[held].T, other, np.dtype(svm.precision))
-        np.add.at(confusion, (labels[held], predicted), 1)
-    score = Score(unit, tuple(map(tuple, confusion.tolist())) if folds else None)
-    return Model(weights, drawn.classes, drawn.values, spec, score)
+    np.add.at(confusion, (labels[predicted >= 0], predicted[predicted >= 0]), 1)
+    records = tuple(
+        TrialRecord(**_settings(each.svm).model_dump(include={"features", "scales", "C"}), score=each.score)
+        for each in tried
+    )
+    score = Score(unit, tuple(map(tuple, confusion.tolist())) if held else None, _settings(svm), records)
+    return Model(weights, drawn.classes, drawn.values, problem.spec, score)
 
 
-def _fit(features: np.ndarray, classes: np.ndarray, spec: FeatureSpec, svm: SvmConfig) -> tuple[SvmWeights, bool]:
-    """Fit one SVM, and say whether it converged.
+def _choose(
+    problem: _Problem, svm: SvmConfig, image: ImageInfo, each: Callable[..., Any]
+) -> tuple[SvmConfig, list[search.Trial]]:
+    """The section to train with, and the trials that led to it."""
+    options = search.candidates(svm, image.ndim)
+    if len(options) == 1:
+        return options[0], []
+    few = search.subsample(problem.rows["class"])
+    small = _Problem(
+        problem.rows[few], problem.features[few], problem.spec, problem.annotated, len(problem.rows) / len(few)
+    )
+    labels, (shapes, held) = small.rows["class"], folds.for_search(small.rows, len(problem.annotated))
+    if not held:  # a single pixel of each class
+        return options[0], []
+    tested = np.any(held, axis=0)
 
-    Every class weighs the same. Equal rows, such as the pixels of one region, become one row with their weight.
-    """
-    scaler = StandardScaler().fit(features)
-    offsets, scales = scaler.mean_, np.maximum(scaler.scale_, spec.least_scales)
-    points, length = (features - offsets) / scales, features.shape[1]
-    gamma = {"scale": 1 / (length * (points.var() or 1)), "auto": 1 / length}.get(str(svm.gamma), svm.gamma)
-    rows, repeats = np.unique(np.column_stack([classes, points]), axis=0, return_counts=True)
-    labels, sizes = rows[:, 0].astype(int), np.bincount(classes)
-    svc = SVC(kernel=svm.kernel, C=svm.C, gamma=gamma, degree=svm.degree, coef0=svm.coef0, max_iter=_MOST_STEPS)
-    try:
-        svc.fit(rows[:, 1:], labels, sample_weight=repeats * (sizes.mean() / sizes)[labels])
-    except ValueError as error:
-        raise UserError(f"the {svm.kernel} kernel overflows in training: lower svm.degree or svm.gamma") from error
-    return SvmWeights.of(svc, offsets, scales), not svc.fit_status_
+    def hits(option: SvmConfig) -> np.ndarray:
+        return (small.narrowed(option, image).predict(option, held, each) == labels)[tested]
 
-
-def _held_out(rows: np.ndarray, classes: int) -> tuple[HeldOut | None, list[np.ndarray]]:
-    """The folds for cross-validation, and their unit: images if those test two classes or more, else shapes."""
-    units: dict[HeldOut, np.ndarray] = {"images": rows["image"], "shapes": rows["image"] << 32 | rows["shape"]}
-    for unit, groups in units.items():
-        folds = list(_folds(groups, rows["class"], classes))
-        if len({place for held in folds for place in rows["class"][held].tolist()}) >= 2:
-            return unit, folds
-    return None, []
+    tried = list(search.trials(options, hits, small.class_weights(labels, svm)[labels[tested]], shapes[tested]))
+    return search.simplest(tried).svm, tried
 
 
-def _folds(groups: np.ndarray, labels: np.ndarray, classes: int) -> Iterator[np.ndarray]:
-    """Which rows each fold holds out. Groups go to the folds in rotation, and no fold takes all of a class."""
-    names, places = np.unique(groups, return_inverse=True)
-    has = np.zeros((len(names), classes), bool)
-    has[places, labels] = True
-    left = np.tile(has.sum(axis=0), (_FOLDS, 1))  # the groups of each class that each fold trains on
-    fold_of = np.full(len(names), -1)
-    for turn, group in enumerate(np.argsort(has.argmax(axis=1), kind="stable")):
-        for fold in np.roll(np.arange(_FOLDS), -turn):
-            if (left[fold] > has[group]).all():
-                left[fold] -= has[group]
-                fold_of[group] = fold
-                break
-    for fold in np.unique(fold_of[fold_of >= 0]):
-        yield fold_of[places] == fold
+def _settings(svm: SvmConfig) -> SvmSettings:
+    scales = (svm.scales or SCALES) if svm.over == "pixels" and svm.features != ("value",) else None
+    return SvmSettings.model_validate(svm.model_dump() | {"scales": scales})

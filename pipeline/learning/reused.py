@@ -51,6 +51,10 @@ class ReusedRegions:
                 )
         if config.mask is not None and config.resolved()["mask"] != record.config.get("mask"):
             raise UserError(f"regions_from {folder} was made with the mask {record.config.get('mask')}")
+        if image.correction != record.features.correction:
+            raise UserError(
+                f"regions_from {folder} was made with other colours: it needs the same features.calibrate and svm.model"
+            )
         parts = self.segmentation.parts
         table, axes = read_part(parts[len(parts) // 2]), image.info.axes
         rows = len(table["label"])

@@ -6,7 +6,7 @@ on no compute setting.
 """
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,7 +28,7 @@ from pipeline.learning.annotations import (
     check_count,
     coarsen,
 )
-from pipeline.learning.model import FeatureSpec, region_features, table_columns
+from pipeline.learning.spec import FeatureSpec, region_features, table_columns
 from pipeline.results.manifest import StoredFile
 from pipeline.results.segmentation import Segmentation
 from pipeline.results.table import read_part
@@ -37,6 +37,7 @@ from pipeline.sources import Source
 log = logging.getLogger(__name__)
 
 ROW = np.dtype([(name, np.int64) for name in ("image", "pixel", "shape", "class", "key")])
+_MIXED = 0.05  # the share of a class's sample that may lie in regions of other classes before a warning
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,13 @@ class TrainingSample:
     rows: np.ndarray  # of ROW; `pixel` is a raster index, and `class` an index in `classes`
     classes: tuple[str, ...]
     values: np.ndarray  # each class's number in the result
+    annotated: np.ndarray  # each class's count of annotated pixels, in all images
 
 
 def draw_sample(annotations: Sequence[Annotations], svm: SvmConfig, executor: Executor) -> TrainingSample:
     """Choose the training pixels from the annotations of one or more images."""
-    by_image = [_sample_image(each, number, svm, executor) for number, each in enumerate(annotations)]
+    annotated = Counter[str]()
+    by_image = [_sample_image(each, number, svm, executor, annotated) for number, each in enumerate(annotations)]
     found = {
         each.class_of(code)
         for each, rows in zip(annotations, by_image, strict=True)
@@ -69,15 +72,22 @@ def draw_sample(annotations: Sequence[Annotations], svm: SvmConfig, executor: Ex
         rows["key"] = np.arange(len(rows))  # keeps the round-robin order of this image's shapes
     rows = _thin(np.concatenate(by_image), "image", svm.samples)
     values = np.array([int(name) for name in classes]) if numbered else np.arange(1, len(classes) + 1)
-    return TrainingSample(rows, tuple(classes), values.astype(np.min_scalar_type(values.max())))
+    counts = np.array([annotated[name] for name in classes])
+    return TrainingSample(rows, tuple(classes), values.astype(np.min_scalar_type(values.max())), counts)
 
 
-def _sample_image(annotations: Annotations, number: int, svm: SvmConfig, executor: Executor) -> np.ndarray:
+def _sample_image(
+    annotations: Annotations, number: int, svm: SvmConfig, executor: Executor, annotated: Counter[str]
+) -> np.ndarray:
+    """One image's rows. It adds each class's pixels to `annotated`."""
     for skipped in annotations.skipped:
         log.warning("%s: skipping %s", annotations.path, skipped)
     rows, patches = np.empty(0, ROW), Patches(annotations.image.info.shape)
     context = annotations.source, svm.seed + (number << 32), svm.samples, patches.side
-    for tile, (more, cells) in map_with_progress(executor, "pick", _sample_tile, context, list(annotations.tiles())):
+    tiles = list(annotations.tiles())
+    for tile, (more, cells, sizes) in map_with_progress(executor, "pick", _sample_tile, context, tiles):
+        for code, size in sizes:
+            annotated[str(annotations.class_of(code))] += size
         rows = _thin(np.concatenate([rows, more]), "shape", svm.samples)
         check_count(len(np.unique(rows["class"])), annotations.path)
         patches.add(tile.box, cells)
@@ -91,7 +101,8 @@ def _sample_image(annotations: Annotations, number: int, svm: SvmConfig, executo
 
 def _sample_tile(
     context: tuple[Source, int, int, int], tile: ShapeTile | LabelTile
-) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+) -> tuple[np.ndarray, dict[int, np.ndarray], list[tuple[int, int]]]:
+    """A task: a tile's rows, its cells for `Patches`, and the class and the count of pixels of each of its marks."""
     source, seed, samples, side = context
     image, (indices, marks, codes) = source.open(), tile.read()
     cells = {}
@@ -101,13 +112,13 @@ def _sample_tile(
         indices = indices * valid
     marked = indices > 0
     pixels, indices = raster_indices(tile.box, image.info.shape)[marked], indices[marked]
-    keys = priorities(pixels, seed)
+    keys, sizes = priorities(pixels, seed), np.bincount(indices, minlength=len(codes))
     # Sort fewer keys: a shape's lowest ones lie under this bound, except with a probability below 1e-100.
-    near = keys < (2 * samples + 500) * 2.0**63 / np.maximum(np.bincount(indices), 1)[indices]
+    near = keys < (2 * samples + 500) * 2.0**63 / np.maximum(sizes, 1)[indices]
     rows = np.zeros(near.sum(), ROW)
     rows["pixel"], rows["key"] = pixels[near], keys[near]
     rows["shape"], rows["class"] = marks[indices[near]], codes[indices[near]]
-    return _thin(rows, "shape", samples), cells
+    return _thin(rows, "shape", samples), cells, list(zip(codes[1:].tolist(), sizes[1:].tolist(), strict=True))
 
 
 def _thin(rows: np.ndarray, group: str, samples: int) -> np.ndarray:
@@ -117,10 +128,16 @@ def _thin(rows: np.ndarray, group: str, samples: int) -> np.ndarray:
 
 
 def sample_features(
-    pixels: np.ndarray, source: Source, spec: FeatureSpec, regions: Segmentation | None, executor: Executor
+    drawn: TrainingSample,
+    image: int,
+    source: Source,
+    spec: FeatureSpec,
+    regions: Segmentation | None,
+    executor: Executor,
 ) -> np.ndarray:
-    """The features of some pixels of one image, as (pixel, feature). Over regions, NaN for a pixel that is in none."""
-    info = source.open().info
+    """The features of one image's rows, as (pixel, feature). Over regions, NaN for a pixel that is in none."""
+    info, own = source.open().info, drawn.rows[drawn.rows["image"] == image]
+    pixels = own["pixel"]
     tiles = Grid(info.shape, (1, 512, 512) if info.ndim == 2 else (64, 64, 64))
     places = np.transpose(np.unravel_index(pixels, info.shape))
     members = defaultdict(list)
@@ -136,9 +153,30 @@ def sample_features(
     labels = np.zeros(len(pixels), np.int64)
     for (rows, _), found in map_with_progress(executor, "describe", _find_regions, regions, items):
         labels[rows] = found
+    _warn_of_mixed_regions(labels, own["class"], drawn.classes, spec, source.open().raster.name)
     for _, (rows, found) in map_with_progress(executor, "describe", _region_features, (labels, spec), regions.parts):
         features[rows] = found
     return features
+
+
+def _warn_of_mixed_regions(
+    labels: np.ndarray, classes: np.ndarray, names: Sequence[str], spec: FeatureSpec, image: str
+) -> None:
+    """Warn if much of a class lies in regions that hold more of another, since a region gets only one class."""
+    regions, places = np.unique(labels, return_inverse=True)
+    counts = np.zeros((len(regions), len(names)), int)
+    np.add.at(counts, (places, classes), labels != 0)
+    winners = counts.argmax(axis=1)
+    lost = np.where(np.arange(len(names)) == winners[:, None], 0, counts)
+    shares = lost.sum(axis=0) / np.maximum(counts.sum(axis=0), 1)
+    if shares[worst := int(shares.argmax())] >= _MIXED:
+        rival = names[winners[lost[:, worst].argmax()]]
+        keys = "objects.scale" if spec.objects else "meanshift.range_radius or meanshift.min_size"
+        log.warning(
+            "in %s, %s lie under two classes: %.0f%% of the training pixels of %r are in %s that hold more of another "
+            "class, such as %r. Lower %s, or set svm.over to pixels",
+            image, spec.over, 100 * shares[worst], names[worst], spec.over, rival, keys,
+        )  # fmt: skip
 
 
 def _bounding_box(places: np.ndarray) -> tuple[Box, tuple[np.ndarray, ...]]:

@@ -3,10 +3,12 @@
 import logging
 import math
 
+from pipeline.algorithms.features import Range
 from pipeline.base.errors import UserError
 from pipeline.config import Config
 from pipeline.config.schema import MeanShiftConfig
-from pipeline.learning.model import Model, box_radii
+from pipeline.learning.model import Model
+from pipeline.learning.spec import box_radii
 from pipeline.learning.values import warn_of_other_values
 from pipeline.sources import open_image
 from pipeline.sources.image import Image
@@ -17,9 +19,12 @@ from pipeline.sources.scaling import Scaling, choose_scaling
 log = logging.getLogger(__name__)
 
 
-def with_model_scale(config: Config) -> Config:
-    """The config with the `objects` section of its `svm.model`, if that has one and the config has none."""
-    return config.model_copy(update={"objects": config.objects or Model.load(config.inputs["svm.model"]).spec.objects})
+def with_model_keys(config: Config) -> Config:
+    """The config with the added channels of its `svm.model`, and its `objects` section if the config has none."""
+    path = config.inputs["svm.model"]
+    spec = Model.load(path).spec
+    keys = spec.recipe.added_to(config.input, f"svm.model {path}") if spec.recipe else config.input
+    return config.model_copy(update={"input": keys, "objects": config.objects or spec.objects})
 
 
 def at_model_resolution(config: Config) -> Config:
@@ -53,8 +58,13 @@ def at_model_resolution(config: Config) -> Config:
     return config.model_copy(update={"input": keys})
 
 
-def resolve_settings(config: Config, image: Image) -> tuple[Scaling, MeanShiftConfig | None]:
-    """The run's scaling and mean-shift settings. A model and earlier regions bring theirs, and all must agree."""
+def resolve_settings(
+    config: Config, image: Image, automatic: tuple[Range, ...] | None = None
+) -> tuple[Scaling, MeanShiftConfig | None]:
+    """The run's scaling and mean-shift settings. A model and earlier regions bring theirs, and all must agree.
+
+    `automatic` takes the place of the image's automatic range.
+    """
     scalings: dict[str, Scaling] = {}
     settings = {} if config.meanshift is None else {"the config": config.meanshift}
     if config.regions_from:
@@ -66,7 +76,8 @@ def resolve_settings(config: Config, image: Image) -> tuple[Scaling, MeanShiftCo
     if config.svm and config.svm.model:
         spec, name = Model.load(config.inputs["svm.model"]).spec, f"svm.model {config.inputs['svm.model']}"
         spec.check_fit(image.info, str(config.input.path), name)
-        warn_of_other_values(image, spec.trained_on, spec.scaling.ranges, str(config.input.path), name)
+        matched = config.features.calibrate == "image"
+        warn_of_other_values(image, spec.trained_on, spec.scaling.ranges, str(config.input.path), name, matched)
         if config.svm.annotations:
             log.warning("svm.model is given, so svm.annotations is not used")
         if config.svm.over not in ("pixels", spec.over):
@@ -81,7 +92,10 @@ def resolve_settings(config: Config, image: Image) -> tuple[Scaling, MeanShiftCo
         if spec.meanshift or not (settings or config.kmeans):  # over pixels, it makes its features itself
             scalings[name] = spec.scaling
     if config.features.range != "auto" or not scalings:
-        scalings["the config"] = choose_scaling(image, config.features)
+        scalings["the config"] = choose_scaling(image, config.features, automatic)
+    if config.meanshift and config.meanshift.range_radius == "auto":
+        inherited = list(settings.values())[-1].range_radius
+        settings["the config"] = config.meanshift.model_copy(update={"range_radius": inherited})
     check_agreement(scalings, settings)
     config.check_layers(bool(settings))
     name, scaling = next(iter(scalings.items()))

@@ -30,7 +30,7 @@ class MeasureSpec:
     @classmethod
     def of(cls, image: ImageInfo, features: FeatureMap, axes: int) -> "MeasureSpec":
         """For labels that are neighbours along the last `axes` axes."""
-        layout = SumLayout.choose(image.ndim, np.dtype(image.dtype), features, extended=True)
+        layout = SumLayout.choose(image.ndim, np.dtype(image.dtype), features, True, image.measured_grids)
         return cls(features, layout, Adjacency.of(image.real_size or (1.0,) * image.ndim, axes))
 
 
@@ -43,9 +43,8 @@ class InstanceSpec:
     measures: MeasureSpec
 
 
-def make_instance_spec(image: Image, scaling: Scaling, config: InstancesConfig) -> InstanceSpec:
-    """Round the `instances` section for an image, and check it."""
-    info = image.info
+def make_instance_spec(image: Image, info: ImageInfo, scaling: Scaling, config: InstancesConfig) -> InstanceSpec:
+    """Round the `instances` section for an image, and check it. `info` has the measured channels."""
     if isinstance(config.of, Threshold):
         image.channel_index("instances.of.channel", config.of.channel)
     sides = info.real_size or (1.0,) * info.ndim

@@ -32,10 +32,11 @@ def make_region_spec(image: ImageInfo, scaling: Scaling, config: MeanShiftConfig
     if min_size > MAX_MIN_SIZE:
         raise UserError(f"meanshift.min_size comes to {min_size:,} pixels, past the limit of {MAX_MIN_SIZE:,}")
     link_radius = None if config.link_radius == "auto" else config.link_radius
-    meanshift = MeanShift.from_radii(radii, config.range_radius, link_radius, min_size)
-    features = scaling.feature_map(image, RANGE_STEPS / config.range_radius)
+    meanshift = MeanShift.from_radii(radii, config.known_range_radius, link_radius, min_size)
+    features = scaling.feature_map(image, RANGE_STEPS / config.known_range_radius)
     if scaling.space == "luv" and _LARGEST_LUV * features.steps_per_unit > features.limit:
         raise UserError(
             f"meanshift.range_radius is under the limit of {_LARGEST_LUV * RANGE_STEPS / features.limit:.2g}"
         )
-    return RegionSpec(image.shape, features, meanshift, SumLayout.choose(image.ndim, np.dtype(image.dtype), features))
+    layout = SumLayout.choose(image.ndim, np.dtype(image.dtype), features, measured=image.measured_grids)
+    return RegionSpec(image.shape, features, meanshift, layout)

@@ -1,7 +1,9 @@
 """report.html: one self-contained page, with no script, that shows a result."""
 
 import base64
+import csv
 import io
+import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -16,7 +18,8 @@ from pipeline.base.files import atomic_path
 from pipeline.base.machine import allowed_cores
 from pipeline.base.stage_titles import title
 from pipeline.report import pictures, views
-from pipeline.results.layers import INSTANCES, LABEL_LAYERS, OBJECTS, REGIONS, REPORT
+from pipeline.report.settings import config_as_run
+from pipeline.results.layers import INSTANCES, LABEL_LAYERS, OBJECTS, REGIONS, REPORT, ZONES
 from pipeline.results.legend import Category, legend
 from pipeline.results.result import Result
 from pipeline.sources.image import Image
@@ -24,13 +27,14 @@ from pipeline.sources.units import real_unit
 
 Legends = dict[str, dict[int, Category]]
 _SIDE = 384  # of a crop
+_ZONE_ROWS = 60
 
 # A run imports this package while it waits for its tasks, so the set-up is done at import.
 PIL.Image.preinit()
-_JINJA = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-_JINJA.filters["grouped"] = "{:,.0f}".format
-_JINJA.filters["stage_title"] = title
-_PAGE = _JINJA.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
+JINJA = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+JINJA.filters["grouped"] = "{:,.0f}".format
+JINJA.filters["stage_title"] = title
+_PAGE = JINJA.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
 
 
 def write_report(result: Result, image: Image) -> None:
@@ -48,7 +52,7 @@ def write_report(result: Result, image: Image) -> None:
 
             rows = table.Rows(REGIONS.table_path(folder), pool.map)
             sizes = table.size_histogram(rows, pool.map)
-            if whole.values is None:
+            if whole.values is None and not pictures.is_unmixed(image):
                 channels = min(info.channels, pictures.SHOWN)
                 whole.values, painted = table.mean_colours(rows, whole.labels[REGIONS.name], channels), True
         measured = {}
@@ -56,10 +60,12 @@ def write_report(result: Result, image: Image) -> None:
             if getattr(record, layer.name):
                 from pipeline.report import table
 
-                measured[layer.name] = table.quartiles(table.Rows(layer.table_path(folder), pool.map), info, pool.map)
+                measured[layer.name] = table.quartiles(
+                    table.Rows(layer.table_path(folder), pool.map), record.image, pool.map
+                )
         shown = [whole, *crops]
         samples = [view.values[view.unmasked] for view in shown if view.values is not None]
-        display = pictures.Display.fit(info, samples or [np.empty((0, 1))])
+        display = pictures.Display.fit(pictures.shown_info(image), samples or [np.empty((0, 1))])
         figures = list(pool.map(partial(_figure, display, legends), shown, [view is not whole for view in shown]))
     unit = real_unit(info)
     page = _PAGE.render(
@@ -75,13 +81,20 @@ def write_report(result: Result, image: Image) -> None:
         masked=float(np.mean(~whole.unmasked)),
         whole=figures[0],
         painted=painted,
+        shown=pictures.shown_info(image),
+        zones=_first_zones(folder / ZONES) if record.zones else [],
         crops=figures[1:],
         legends=legends,
         sizes=[(power, int(sizes[power])) for power in range(*_occupied(sizes))],
-        config=json.dumps(record.config, indent=2, ensure_ascii=False),
+        config=json.dumps(config_as_run(record), indent=2, ensure_ascii=False),
     )
     with atomic_path(folder / REPORT) as path:
         path.write_text(page, encoding="utf-8", errors="replace")  # a file's name may hold bytes that are no text
+
+
+def _first_zones(path: Path) -> list[dict[str, str]]:
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(itertools.islice(csv.DictReader(file), _ZONE_ROWS))
 
 
 def _occupied(counts: np.ndarray) -> tuple[int, int]:
@@ -102,12 +115,13 @@ def _figure(display: pictures.Display, legends: Legends, view: views.View, outli
     return {
         "zoom": zoom,
         "box": view.box,
-        "base": None if view.values is None else _data_url(display.picture(view.values), "jpeg", quality=88),
-        "overlays": {name: _data_url(picture, "png", compress_level=1) for name, picture in overlays.items()},
+        "base": None if view.values is None else data_url(display.picture(view.values), "jpeg", quality=88),
+        "overlays": {name: data_url(picture, "png", compress_level=1) for name, picture in overlays.items()},
     }
 
 
-def _data_url(picture: PIL.Image.Image, kind: str, **options: int) -> str:
+def data_url(picture: PIL.Image.Image, kind: str, **options: int) -> str:
+    """A picture as a URL that holds it."""
     encoded = io.BytesIO()
     picture.save(encoded, kind, **options)
     return f"data:image/{kind};base64,{base64.b64encode(encoded.getvalue()).decode()}"

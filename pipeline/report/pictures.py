@@ -1,7 +1,7 @@
 """Planes of pixels and labels as pictures, for the report and the preview."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import PIL.Image
@@ -9,15 +9,32 @@ import PIL.Image
 from pipeline.base.geometry import Box
 from pipeline.results.legend import Category
 from pipeline.sources.image import Image, ImageInfo
+from pipeline.sources.survey import colour_channels
 
 SHOWN = 3  # channels
 _OUTLINES = {"regions": (255, 240, 0, 255), "objects": (0, 255, 255, 255), "instances": (80, 255, 40, 255)}
 _HATCH = ((120, 130, 140, 70), (120, 130, 140, 230))
 
 
+def is_unmixed(image: Image) -> bool:
+    """Whether the image has added channels that come from RGB. Pictures then show those colours in their place."""
+    return image.sources != image.channels and colour_channels(image)[1]
+
+
+def shown_info(image: Image) -> ImageInfo:
+    """The image as pictures show it."""
+    if not is_unmixed(image):
+        return image.info
+    return replace(image.info, channels=3, channel_names=None, rgb=True, dtype=image.stored_dtype.name)
+
+
 def shown_values(image: Image, box: Box) -> np.ndarray:
-    """The channels that pictures show, in a box of the uncropped image. They include what the `mask` key hides."""
-    return image.read_channels(box, image.channels[:SHOWN]).values
+    """The channels that pictures show, in a box of the uncropped image.
+
+    They include what the `mask` key hides, and the file's own are not calibrated.
+    """
+    channels = [0, 1, 2] if is_unmixed(image) else image.channels[:SHOWN]
+    return (image.read_file if max(channels) < image.stored_channels else image.read_channels)(box, channels).values
 
 
 @dataclass(frozen=True)

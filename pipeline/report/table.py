@@ -32,11 +32,17 @@ def quartiles(rows: Rows, image: ImageInfo, each: Callable[..., Any]) -> tuple[i
     """The quartiles of the main measurements, by heading, after the count of the rows that they were taken from."""
     names = [name for name in rows.dtypes if name.startswith(("size", "area", "volume", "axis", "compact", "neigh"))]
     names += [f"mean_{c}" for c in range(min(image.channels, _MOST_CHANNELS))]
+    names += [f"mean_{image.channels + at}" for at in range(min(len(image.measured), _MOST_CHANNELS))]
     step = ceil_div(len(rows.parts), _SAMPLED_PARTS)
     parts = list(each(partial(read_part, columns=names), rows.parts[step // 2 :: step]))
-    found = each(lambda name: np.percentile(np.concatenate([part[name] for part in parts]), [25, 50, 75]), names)
-    headed = {with_channel_name(name, image): values.tolist() for name, values in zip(names, found, strict=True)}
+    found = each(lambda name: _quartiles(np.concatenate([part[name] for part in parts])), names)
+    headed = {with_channel_name(name, image): values for name, values in zip(names, found, strict=True) if values}
     return sum(len(part["size"]) for part in parts), headed
+
+
+def _quartiles(values: np.ndarray) -> list[float]:
+    known = values[~np.isnan(values)]  # a measured channel may have no value in a row
+    return np.percentile(known, [25, 50, 75]).tolist() if len(known) else []
 
 
 def mean_colours(rows: Rows, labels: np.ndarray, channels: int) -> np.ndarray | None:

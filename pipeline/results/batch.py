@@ -1,34 +1,58 @@
-"""The folder of a batch: a result for each input, and summary.csv."""
+"""The folder of a batch: a result for each input, summary.csv, report.html, and with zones, zones.csv."""
 
 import csv
+import json
+import logging
 import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from pipeline.base.errors import SetupError, UserError
-from pipeline.base.files import atomic_path
+from pipeline.base.files import atomic_path, write_json
 from pipeline.base.guard import Guard
 from pipeline.base.lock import Lock
 from pipeline.base.retry import retry
 from pipeline.results.folder import IGNORED_FILES
+from pipeline.results.layers import REPORT, ZONES
 from pipeline.results.record import RunRecord
 from pipeline.results.result import Result
 from pipeline.results.spreadsheet import as_text
+from pipeline.sources.units import real_unit
+
+log = logging.getLogger(__name__)
 
 SUMMARY = "summary.csv"
 _LOCK = ".summary.lock"  # it also marks the folder as a batch's
+_STATE = ".batch"  # each input's card, what all share, and an empty file for each of the batch's own files
 _COLUMNS = ("name", "input", "status", "regions", "seconds", "device", "error")
+_REFRESH_EVERY = 60  # seconds
+
+Card = dict[str, Any]
 
 
 class Batch:
     """The folder of a batch, and how each input ended: `results` and `failures` are by stem.
 
-    Several shards may share the folder at once.
+    Several shards may share the folder at once. `card` gives what its report shows of a result, and `page` that report.
     """
 
-    def __init__(self, path: str, guard: Guard) -> None:
-        self.path = Path(path)
-        guard.check(self.path / SUMMARY, "choose another output.path")
+    def __init__(
+        self,
+        path: str,
+        guard: Guard,
+        zones: bool,
+        card: Callable[[Result], Card],
+        page: Callable[[str, dict[str, Card]], str],
+    ) -> None:
+        self.path, self._card, self._page = Path(path), card, page
+        self._state, self._refreshed = self.path / _STATE, time.monotonic()
+        self.sharing = self._state / "shared"  # the folder for what its inputs share
+        own = (REPORT, ZONES) if zones else (REPORT,)
+        for name in (SUMMARY, _STATE, *own):
+            guard.check(self.path / name, "choose another output.path")
         self.results: dict[str, Result] = {}
         self.failures: dict[str, str] = {}
         try:
@@ -36,7 +60,15 @@ class Batch:
             names = {entry.name for entry in self.path.iterdir()}
             if _LOCK not in names and not names <= IGNORED_FILES:
                 raise SetupError(f"output.path {path} holds something that is no seamfree batch: choose another folder")
-            (self.path / _LOCK).mkdir(exist_ok=True)
+            for folder in (self.path / _LOCK, self._state, self.sharing, self._state / "cards"):
+                folder.mkdir(exist_ok=True)
+            for name in own:
+                if name in names and name not in os.listdir(self._state):
+                    raise SetupError(
+                        f"this batch would replace {self.path / name}, which it did not write: move it away, or "
+                        "choose another output.path"
+                    )
+                (self._state / name).touch()
         except OSError as error:
             raise SetupError(f"cannot write to output.path {path}: {error.strerror}") from error
 
@@ -46,19 +78,73 @@ class Batch:
         if isinstance(outcome, Result):
             self.results[name] = outcome
             row |= {"status": "done", **_figures(outcome.record)}
+            retry(self._store_card, outcome)
         else:
             self.failures[name] = str(outcome)
             row |= {"status": "failed", "error": as_text(str(outcome))}
         retry(self._update_summary, row)
+        if time.monotonic() - self._refreshed > _REFRESH_EVERY:
+            self.refresh()
+
+    def refresh(self) -> None:
+        """Write the report and zones.csv, for all inputs that any shard has recorded."""
+        if self.results or self.failures:
+            retry(self._refresh)
+        self._refreshed = time.monotonic()
+
+    def _refresh(self) -> None:
+        with Lock(self.path / _LOCK):
+            spelt = {as_text(name): name for name in (*os.listdir(self.path), *self.failures)}
+            rows = {spelt.get(key, key): row for key, row in _read_summary(self.path).items()}
+            cards = {name: self._card_of(name, row) for name, row in rows.items()}
+            with atomic_path(self.path / REPORT) as partial, _for_writing(partial) as file:
+                file.write(self._page(self.path.name, cards))
+            if ZONES in os.listdir(self._state):
+                done = {name: rows[name].get("input", "") for name, card in cards.items() if "error" not in card}
+                self._join_zones(done)
+
+    def _store_card(self, result: Result) -> Card:
+        write_json(self._state / "cards" / result.path.name, card := self._card(result))
+        return card
+
+    def _card_of(self, name: str, row: dict[str, Any]) -> Card:
+        if row.get("status") != "done":
+            return {"error": row.get("error", "")}
+        with suppress(FileNotFoundError, ValueError):
+            return json.loads((self._state / "cards" / name).read_bytes())
+        try:
+            return self._store_card(Result(self.path / name))
+        except (UserError, FileNotFoundError) as error:
+            return {"error": str(error)}
+
+    def _join_zones(self, inputs: dict[str, str]) -> None:
+        """One table of the zones of some results, which are given with their inputs. A row is read at a time."""
+        files, columns = {}, dict.fromkeys(("stem", "input"))
+        for name in inputs:
+            try:
+                if stored := Result(self.path / name).files.get(self.path / name / ZONES):
+                    files[name] = stored.checked()
+                    with files[name].open(newline="", encoding="utf-8") as file:
+                        columns |= dict.fromkeys(next(csv.reader(file)))
+            except UserError as error:
+                log.warning("%s leaves out %s: %s", self.path / ZONES, name, error)
+        if not files:
+            (self.path / ZONES).unlink(missing_ok=True)
+            return
+        with atomic_path(self.path / ZONES, sync=True) as partial, _for_writing(partial) as joined:
+            writer = csv.DictWriter(joined, columns)
+            writer.writeheader()
+            for name, path in files.items():
+                with path.open(newline="", encoding="utf-8") as file:
+                    writer.writerows(
+                        {"stem": as_text(name), "input": inputs[name]} | row for row in csv.DictReader(file)
+                    )
 
     def _update_summary(self, row: dict[str, Any]) -> None:
         with Lock(self.path / _LOCK):
             rows = _read_summary(self.path) | {row["name"]: row}
             columns = dict.fromkeys([*_COLUMNS, *(key for each in rows.values() for key in each if each[key] != "")])
-            with (
-                atomic_path(self.path / SUMMARY, sync=True) as partial,
-                partial.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
-            ):
+            with atomic_path(self.path / SUMMARY, sync=True) as partial, _for_writing(partial) as file:
                 writer = csv.DictWriter(file, columns, extrasaction="ignore")
                 writer.writeheader()
                 writer.writerows(rows[key] for key in sorted(rows))
@@ -75,6 +161,10 @@ def results_in(folder: Path) -> list[Path]:
     return [folder / spelt.get(name, name) for name in done]
 
 
+def _for_writing(path: Path) -> TextIO:
+    return path.open("w", newline="", encoding="utf-8", errors="backslashreplace")
+
+
 def _read_summary(folder: Path) -> dict[str, dict[str, Any]]:
     """Its rows by name. The folder is listed, since a shared filesystem may remember the file as absent."""
     if SUMMARY not in os.listdir(folder):
@@ -86,10 +176,15 @@ def _read_summary(folder: Path) -> dict[str, dict[str, Any]]:
 def _figures(record: RunRecord) -> dict[str, Any]:
     """A result's cells of summary.csv."""
     figures: dict[str, Any] = {"regions": record.regions, "seconds": record.seconds["total"], "device": record.device}
-    figures |= record.model_dump(include={"objects", "instances"}, exclude_none=True)
-    if record.svm:
-        figures |= {f"pixels_{name}": area for name, area in record.svm.areas.items()}
-        figures |= {f"mm2_{name}": area for name, area in (record.svm.areas_mm2 or {}).items()}
-    if record.kmeans:
-        figures |= {f"pixels_cluster_{number}": area for number, area in enumerate(record.kmeans.areas, 1)}
-    return figures
+    figures |= record.model_dump(include={"objects", "instances", "largest_region_share"}, exclude_none=True)
+    hectares = (unit := real_unit(record.image)) and unit.hectares
+    classes = record.svm.areas if record.svm else {}
+    clusters = {f"cluster_{k}": area for k, area in enumerate(record.kmeans.areas, 1)} if record.kmeans else {}
+    for areas in (classes, clusters):
+        total = sum(areas.values())
+        figures |= {f"pixels_{name}": area for name, area in areas.items()}
+        if areas is classes and record.svm:
+            figures |= {f"mm2_{name}": area for name, area in (record.svm.areas_mm2 or {}).items()}
+        figures |= {f"ha_{name}": area * hectares for name, area in areas.items() if hectares}
+        figures |= {f"fraction_{name}": area / total for name, area in areas.items() if total}
+    return figures | ({"warnings": len(record.warnings)} if record.warnings else {})

@@ -15,6 +15,7 @@ from pipeline.sources.paths import is_remote, locate
 from pipeline.sources.readers import open_raster
 
 IMAGE = "input.path"  # its files include the mask's
+BATCH = "batch"  # stands for the values that a batch shares, which follow from the files of all its inputs
 
 
 @dataclass(frozen=True)
@@ -23,9 +24,10 @@ class Inputs:
 
     paths: dict[str, tuple[str, ...]]
     output: str  # the result's folder, which may lie inside one of them
+    shared: str | None = None  # the digest of those values
 
     @classmethod
-    def of(cls, config: Config, image: Image) -> "Inputs":
+    def of(cls, config: Config, image: Image, shared: str | None = None) -> "Inputs":
         """Those of a config whose input is open."""
         files, mask = image.raster.files, _mask_path(config)
         if mask and is_shapes(mask):
@@ -33,7 +35,7 @@ class Inputs:
         elif mask:
             with closing(open_raster(mask)) as raster:
                 files += raster.files
-        return cls({IMAGE: files, **{key: (path,) for key, path in config.inputs.items()}}, config.output.path)
+        return cls({IMAGE: files, **{key: (path,) for key, path in config.inputs.items()}}, config.output.path, shared)
 
     @classmethod
     def named_by(cls, config: Config) -> "Inputs":
@@ -58,12 +60,13 @@ class Inputs:
                     found[key] += [] if is_remote(path) else [locate(path)]
         return found
 
-    def scan(self) -> dict[str, Scan]:
+    def scan(self, read: bool = True) -> dict[str, Scan]:
         """Their state now. An earlier result is known by its run.json, which has the checksums of all the rest."""
         paths = dict(self.paths)
         if "regions_from" in paths and Path(paths["regions_from"][0], SUMMARY).exists():
             paths["regions_from"] = (str(Path(paths["regions_from"][0], SUMMARY)),)
-        return {key: scan(*each, skip=self.output) for key, each in paths.items()}
+        scans = {key: scan(*each, skip=self.output, read=read) for key, each in paths.items()}
+        return scans | ({BATCH: Scan(self.shared, "", "", "")} if self.shared else {})
 
     def matches(self, key: str, now: Scan, recorded: str | None) -> bool:
         """Whether a key's files have a recorded fingerprint. One of format 1 covers no content."""

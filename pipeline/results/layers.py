@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 SUMMARY = "run.json"
 MODEL = "model.npz"
 REPORT = "report.html"
+ZONES = "zones.csv"
 HIERARCHY = "hierarchy"  # the folder of the tables from which objects of any scale follow
 INTERIM = "interim"  # while a run goes on, the folder for tables that will get more columns
 

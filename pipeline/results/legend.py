@@ -28,12 +28,17 @@ def legend(found: Findings, layer: Layer) -> dict[int, Category]:
 
 
 def with_channel_name(column: str, image: ImageInfo) -> str:
-    """A column such as `mean_0` as `mean_DAPI`, if every channel has a name of its own."""
+    """A column such as `mean_0` as `mean_DAPI`, where that channel's name is its own."""
     statistic, _, index = column.partition("_")
-    names = image.channel_names or ()
-    if statistic in ("mean", "std") and all(names) and len({name.casefold() for name in names}) == image.channels:
-        return f"{statistic}_{names[int(index)]}"
-    return column
+    if statistic not in ("mean", "std"):
+        return column
+    names = list(image.channel_names or ())
+    if not all(names) or len({name.casefold() for name in names}) != image.channels:
+        names = list(map(str, range(image.channels)))
+    for at, each in enumerate(image.measured, image.channels):
+        is_own = each.name.casefold() not in map(str.casefold, names) and not each.name.removeprefix("c").isdecimal()
+        names.append(each.name if is_own else str(at))
+    return f"{statistic}_{names[int(index)]}"
 
 
 def _colour(number: int) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from pipeline.base.files import PARTIAL
-from pipeline.results.layers import HIERARCHY, LAYERS, MODEL, REPORT, layers_of
+from pipeline.results.layers import HIERARCHY, LAYERS, MODEL, REPORT, ZONES, layers_of
 
 # What lies inside a layer or a table: metadata, shards, tiles or parts.
 _INNER = re.compile(r"(\d+/)?(zarr\.json|\.zarray|\.zattrs|\.zgroup)|\d+(/c)?(/\d+)+|(\w+/)?part-\d+\.parquet")
@@ -18,7 +18,7 @@ def entries_of(config: Mapping[str, Any], regions: bool) -> list[str]:
     """The files and folders at the top of the result of a resolved config. `regions` says whether it has any."""
     layers, here = layers_of(config, regions), Path()
     paths = [*(layer.path(here) for layer in layers), *(layer.table_path(here) for layer in layers if layer.numbered)]
-    others = [name for name, section in ((MODEL, "svm"), (HIERARCHY, "objects")) if config.get(section)]
+    others = [name for name, key in ((MODEL, "svm"), (HIERARCHY, "objects"), (ZONES, "zones")) if config.get(key)]
     return [*(path.name for path in paths), *others, REPORT]
 
 
@@ -27,6 +27,7 @@ ALL_ENTRIES = {
     HIERARCHY,
     MODEL,
     REPORT,
+    ZONES,
 }
 
 

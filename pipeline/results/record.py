@@ -9,6 +9,7 @@ from pipeline.algorithms.features import Range, Space
 from pipeline.base.device import DeviceKind
 from pipeline.config.learning import Over
 from pipeline.config.schema import MeanShiftConfig
+from pipeline.sources.correction import Correction
 from pipeline.sources.image import ImageInfo
 
 FORMAT = 2  # it added `files` and `checksum`
@@ -29,6 +30,7 @@ class FeaturesRecord(BaseModel):
 
     space: Space
     range: tuple[Range, ...] | None
+    correction: Correction | None = None  # of `features.calibrate`
 
 
 class KMeansRecord(BaseModel):
@@ -43,6 +45,36 @@ class KMeansRecord(BaseModel):
     volumes_mm3: list[float] | None = None
 
 
+class _Candidate(BaseModel):
+    features: tuple[str, ...]
+    scales: tuple[int | str, ...] | None
+    C: float
+
+    def describe(self) -> str:
+        """Its keys, as a config would give them."""
+        scales = f", scales [{', '.join(map(str, self.scales))}]" if self.scales else ""
+        return f"features [{', '.join(self.features)}]{scales} and C {self.C:g}"
+
+
+class TrialRecord(_Candidate):
+    """A candidate of `svm.features: auto`, and the share of held-out pixels that it got right."""
+
+    score: float
+
+
+class SvmSettings(_Candidate):
+    """The `svm` keys that a model was trained with, with no `auto` left among the features and C."""
+
+    kernel: str
+    gamma: str | float
+    degree: int
+    coef0: float
+    class_weight: str
+    samples: int
+    seed: int
+    precision: str
+
+
 class ModelRecord(BaseModel):
     """A trained SVM, and its score on the samples that were held out."""
 
@@ -55,6 +87,8 @@ class ModelRecord(BaseModel):
     accuracy: float | None
     f1: dict[str, float | None] | None
     confusion: tuple[tuple[int, ...], ...] | None
+    settings: SvmSettings | None = None
+    tried: list[TrialRecord] = []
 
 
 class SvmRecord(ModelRecord):
@@ -69,10 +103,12 @@ class Findings(BaseModel):
     """What the stages of a run found. The entry of a stage that did not run is None, and is left out of the file."""
 
     regions: int | None  # their number; this key is always there
+    largest_region_share: float | None = None  # of the unmasked pixels
     objects: int | None = None
     instances: int | None = None
+    zones: int | None = None
     chunks: ChunksRecord
-    meanshift: MeanShiftConfig | None = None  # of the regions that later stages could use
+    meanshift: MeanShiftConfig | None = None  # of the regions that later stages could use, or where a key was `auto`
     kmeans: KMeansRecord | None = None
     svm: SvmRecord | None = None
 
@@ -94,6 +130,7 @@ class _Setting(BaseModel):
 class RunRecord(Findings, _Setting):
     """All of run.json."""
 
+    warnings: list[str] | None = None  # about the input and the result
     seconds: dict[str, float]  # `total`, and each stage by its key
     files: dict[str, str] | None = None  # the checksum of every other file of the result, by its path in it
 
@@ -101,6 +138,8 @@ class RunRecord(Findings, _Setting):
         """The file's content as plain data."""
         absent = {name for name, field in type(self).model_fields.items() if not field.is_required()}
         data = self.model_dump(mode="json", exclude={name for name in absent if getattr(self, name) is None})
+        if self.features.correction is None:
+            del data["features"]["correction"]
         for entry in ("kmeans", "svm"):
             if self.image.ndim == 2 and entry in data:
                 del data[entry]["volumes_mm3"]

@@ -142,7 +142,7 @@ class Result:
         return Tables(self.files, counts)
 
     def source(self, level: int | None = None) -> Image:
-        """Open the input as the run read it, without its `mask`; or with `level`, the whole of that pyramid level."""
+        """Open the input as the run read it, with no `mask` or calibration; or with `level`, all of that level."""
         config = InputConfig.model_validate(self.record.config["input"])
         whole = {"level": level, "resolution": None, "roi": None}
         return open_image(config if level is None else config.model_copy(update=whole))

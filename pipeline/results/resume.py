@@ -7,12 +7,14 @@ from typing import Any
 from pipeline.base.errors import SetupError, UserError
 from pipeline.base.version import __version__
 from pipeline.config import Config, validate
-from pipeline.results.inputs import IMAGE, Inputs
+from pipeline.config.learning import SvmConfig
+from pipeline.results.inputs import BATCH, IMAGE, Inputs
 from pipeline.sources.fingerprints import Scan
 
 log = logging.getLogger(__name__)
 
 _FREE_KEYS = ("compute.", "cluster.", "output.path")  # they change no result
+_FIRST_DEFAULTS = {"svm.features": "auto", "svm.scales": [2, 6], "svm.C": 1.0}  # as format 1 gave them
 
 
 def is_same_run(earlier: dict[str, Any], config: Config, inputs: Inputs, scans: dict[str, Scan]) -> bool:
@@ -21,24 +23,37 @@ def is_same_run(earlier: dict[str, Any], config: Config, inputs: Inputs, scans: 
     If not it raises, unless that run ended in an error which the user may have fixed by the change.
     """
     folder = Path(config.output.path)
-    old = _flatten(validate(Config, earlier["config"]).resolved())  # keys that its release lacked take their defaults
-    new = _flatten(config.resolved())
-    changed = [key for key in old | new if old.get(key) != new.get(key)]
-    decisive = [key for key in changed if not key.startswith(_FREE_KEYS)]
+    changed = _changes(earlier["config"], config)
     files = [key for key, now in scans.items() if not inputs.matches(key, now, earlier["fingerprints"].get(key))]
-    if earlier.get("refused") and (decisive or files or "compute.chunk" in changed):
+    files += [BATCH] if BATCH in earlier["fingerprints"] and BATCH not in scans else []
+    if earlier.get("refused") and (files or any(_is_decisive(key) or key == "compute.chunk" for key in changed)):
         return False
-    if decisive:
-        key = decisive[0]
-        raise SetupError(
-            f"{folder} holds a run whose {key} is {old.get(key)!r}, not {new.get(key)!r}: "
-            "pass --overwrite to replace it, or choose another output.path"
-        )
+    check_same_config(earlier["config"], config)
+    if BATCH in files:
+        raise other_batch(folder)
     if files:
         raise UserError(
             f"{name_of(files[0], config)} has changed since the run in {folder}: pass --overwrite to start again"
         )
     return True
+
+
+def check_same_config(earlier: dict[str, Any], config: Config) -> None:
+    """Refuse a config that would give another result than the one in its output folder, whose config is `earlier`."""
+    for key, (old, new) in _changes(earlier, config).items():
+        if _is_decisive(key):
+            raise SetupError(
+                f"{config.output.path} holds a run whose {key} is {old!r}, not {new!r}: "
+                "pass --overwrite to replace it, or choose another output.path"
+            )
+
+
+def other_batch(folder: Path) -> SetupError:
+    """The error for a run that was made with other shared values."""
+    return SetupError(
+        f"the inputs of the batch have changed since the run in {folder}, and with them the centres, range radius or "
+        "calibration that they share: pass --overwrite to run them all again, or choose another output.path"
+    )
 
 
 def can_go_on(record: dict[str, Any], config: Config, scans: dict[str, Scan]) -> bool:
@@ -58,6 +73,20 @@ def name_of(key: str, config: Config) -> str:
     if key != IMAGE:
         return f"{key} {config.inputs[key]}"
     return f"{config.input.path} or its mask" if config.mask else str(config.input.path)
+
+
+def _changes(earlier: dict[str, Any], config: Config) -> dict[str, tuple[Any, Any]]:
+    """The earlier and the present value of each key that differs."""
+    old = _flatten(validate(Config, earlier).resolved())  # keys that its release lacked take their defaults
+    new = _flatten(config.resolved())
+    if config.svm and "class_weight" not in (earlier.get("svm") or {}):  # it left the same keys to other defaults
+        defaults = _flatten(SvmConfig().model_dump(), "svm.")
+        new |= {key: value for key, value in _FIRST_DEFAULTS.items() if new[key] == defaults[key]}
+    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
+
+
+def _is_decisive(key: str) -> bool:
+    return not key.startswith(_FREE_KEYS)
 
 
 def _flatten(data: Any, prefix: str = "") -> dict[str, Any]:

@@ -13,6 +13,7 @@ from pipeline.config import Config
 from pipeline.config.base import stem
 from pipeline.config.input import TISSUE, InputConfig
 from pipeline.sources import notices
+from pipeline.sources.correction import Correction
 from pipeline.sources.fingerprints import fingerprint
 from pipeline.sources.image import Image
 from pipeline.sources.masks import Mask, MaskedImage
@@ -50,6 +51,7 @@ class FileSource:
     fingerprint: str  # changes when a file of the input or the mask does
     mask: Mask | None = None
     decoded: Path | None = None
+    correction: Correction | None = None
 
     @classmethod
     def of(cls, config: Config, quiet: bool = False) -> "FileSource":
@@ -78,6 +80,10 @@ class FileSource:
         """This source, with a scratch folder in which all workers share the pixels of a format that has no windows."""
         return dataclasses.replace(self, decoded=scratch / "decoded")
 
+    def corrected(self, correction: Correction | None) -> "FileSource":
+        """This source, with a correction of its colours."""
+        return dataclasses.replace(self, correction=correction)
+
     def open(self) -> Image:
         """The masked image. It is cached, so the caller does not close it."""
         with _OPENING:
@@ -88,4 +94,6 @@ class FileSource:
 def _open_cached(source: FileSource) -> Image:
     config, mask, decoded = InputConfig.model_validate_json(source.config), source.mask, source.decoded
     raster = open_input(config, decoded and decoded / "image")
-    return Image(raster, config) if mask is None else MaskedImage(raster, config, mask, decoded and decoded / "mask")
+    if mask is None:
+        return Image(raster, config, source.correction)
+    return MaskedImage(raster, config, mask, decoded and decoded / "mask", source.correction)

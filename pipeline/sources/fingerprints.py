@@ -41,8 +41,8 @@ def fingerprint(*paths: str, skip: str | None = None) -> str:
     return scan(*paths, skip=skip).fingerprint
 
 
-def scan(*paths: str, skip: str | None = None) -> Scan:
-    """Look at the files at or under the paths, outside the folder `skip`."""
+def scan(*paths: str, skip: str | None = None, read: bool = True) -> Scan:
+    """Look at the files at or under the paths, outside the folder `skip`. Unless `read`, no content is sampled."""
     listing: list[Any] = []
     content: list[Any] = []
     files: list[_File] = []
@@ -59,7 +59,8 @@ def scan(*paths: str, skip: str | None = None) -> Scan:
         listing += [(os.path.relpath(name, root), state.st_size, state.st_mtime_ns) for name, state in found]
         files += found
     inodes, changes = ([getattr(state, field) for _, state in files] for field in ("st_ino", "st_ctime_ns"))
-    return Scan(_digest(listing), _digest([*content, *_sample(files)])[:16], _digest(inodes), _digest(changes))
+    content += _sample(files) if read else ()
+    return Scan(_digest(listing), _digest(content)[:16], _digest(inodes), _digest(changes))
 
 
 def _digest(items: list[Any]) -> str:

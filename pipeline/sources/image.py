@@ -1,6 +1,7 @@
 """A raster as the pipeline sees it: one time point, chosen channels, a resolution, a crop, and the axes z, y, x, c."""
 
 import math
+from collections.abc import Iterator
 from fractions import Fraction
 from functools import partial, reduce
 from typing import Any, Self
@@ -13,23 +14,26 @@ from pipeline.base.geometry import Box, vec
 from pipeline.base.limits import MAX_CHANNELS
 from pipeline.config.input import Selection
 from pipeline.sources.axes import name_axes
+from pipeline.sources.channels import ChannelTable
+from pipeline.sources.correction import Correction
 from pipeline.sources.info import ImageInfo
 from pipeline.sources.nodata import is_data
 from pipeline.sources.placement import cropped, placement, resampled, resampler_for
 from pipeline.sources.raster import Allocator, Raster, check_size
 from pipeline.sources.units import per_axis
 
-__all__ = ["Image", "ImageInfo", "per_axis", "with_validity"]
+__all__ = ["Image", "ImageInfo", "as_floats", "per_axis", "with_validity"]
 
 
 class Image:
     """The part of a raster that the `input` keys select, read as (z, y, x, channel) with its masked pixels.
 
-    Of several time points in `selection`, it is the first.
+    Of several time points in `selection`, it is the first. A pixel is resampled, then its colours are corrected, and
+    then the added channels are computed from it.
     """
 
-    def __init__(self, raster: Raster, selection: Selection) -> None:
-        self.raster = raster
+    def __init__(self, raster: Raster, selection: Selection, correction: Correction | None = None) -> None:
+        self.raster, self.correction = raster, correction
         self.stored_axes = name_axes(raster, selection.axes)
         self.lengths = lengths = dict(zip(self.stored_axes, raster.shape, strict=True))
         if not math.prod(raster.shape):
@@ -38,14 +42,14 @@ class Image:
         if (last := selection.time_points(times)[-1]) >= times:
             raise UserError(f"input.time is {last}, but {raster.name} has {times} time points")
         self._order = sorted(range(len(raster.shape)), key=lambda a: "qtzyxcs".index(self.stored_axes[a]))
+        self.stored_dtype = _working_dtype(raster)
         self._choose_channels(selection)
         self.nodata = raster.nodata if selection.nodata is None else selection.nodata  # one, or one for each channel
         self.masks_any_nodata = self.nodata is not None and selection.nodata_in == "any"
-        self.dtype = _working_dtype(raster)
+        self.dtype = self.table.dtype(self.channels)
 
         shape = vec(lengths.get(axis, 1) for axis in "zyx")
         axes = "zyx" if shape[0] > 1 else "yx"
-        is_rgb = self.stored_channels == 3 and self.dtype == np.uint8 if raster.rgb is None else raster.rgb
         calibration = tuple(raster.calibration[c] if c < len(raster.calibration) else (1.0, 0.0) for c in self.channels)
         info = ImageInfo(
             axes=axes,
@@ -53,9 +57,9 @@ class Image:
             origin=(0, 0, 0),
             channels=len(self.channels),
             dtype=self.dtype.name,
-            rgb=is_rgb and self.channels == [0, 1, 2],
+            rgb=self.table.is_rgb and self.channels == [0, 1, 2],
             time=selection.time_points(times)[0],
-            channel_names=tuple(self._names[channel] for channel in self.channels) if self._names else None,
+            channel_names=self.table.names(self.channels),
             calibration=None if set(calibration) == {(1, 0)} else calibration,
             **placement(raster, selection, axes),
         )
@@ -73,10 +77,11 @@ class Image:
     def _choose_channels(self, selection: Selection) -> None:
         raster = self.raster
         self.stored_channels = stored = self.lengths.get("c", 1) * self.lengths.get("s", 1)
-        self._names = raster.channel_names if len(raster.channel_names) == stored and any(raster.channel_names) else ()
+        self.table = ChannelTable(raster, selection, stored, self.stored_dtype)
         chosen = [self.channel_index("input.channels", channel) for channel in selection.channels or ()]
         # What is tagged as alpha is data if it is asked for, as near infrared may be, or if `input.axes` calls it c.
-        is_channel = raster.alpha in chosen or ("s" in raster.axes and "s" not in self.stored_axes)
+        used = self.table.used_by([*chosen, *range(stored, stored + len(self.table.added))])
+        is_channel = raster.alpha in used or ("s" in raster.axes and "s" not in self.stored_axes)
         self.alpha = raster.alpha if stored > (raster.alpha or 1) and not is_channel else None
         if (count := len(chosen) or stored - (self.alpha is not None)) > MAX_CHANNELS:
             raise UserError(
@@ -84,6 +89,7 @@ class Image:
                 "set input.channels or input.axes"
             )
         self.channels = chosen or [channel for channel in range(stored) if channel != self.alpha]
+        self.sources = self.table.sources(self.channels)  # the file's channels that are read for them
 
     def __enter__(self) -> Self:
         return self
@@ -104,14 +110,54 @@ class Image:
         return self.read_channels(box, self.channels, allocate)
 
     def read_channels(self, box: Box, channels: list[int], allocate: Allocator = np.empty) -> Pixels:
-        """Read any of the file's channels in a box of the uncropped image. The `mask` key is not applied."""
+        """Read any channels in a box of the uncropped image. The `mask` key is not applied."""
+        sources = self.table.sources(channels)
+        pixels = self.read_file(box, sources, allocate if self.is_plain(channels) else np.empty)
+        return self.from_file(pixels, channels, allocate)
+
+    def read_apart(self, box: Box, channels: list[int]) -> Iterator[np.ndarray]:
+        """As `read_channels`, but each as (z, y, x) of float64, and NaN only where that very channel has no value."""
+        together = self.table.sources(channels)
+        if self.nodata is not None or self.raster.has_gaps or self.stored_dtype.kind == "f":
+            together = []  # one source could mask a channel that does not use it
+        sources, pixels = [], None
+        for channel in channels:
+            needed = self.table.sources([channel])
+            if pixels is None or sources != (together or needed):
+                sources = together or needed
+                pixels = self.read_file(box, sources)
+            own = pixels.values if needed == sources else pixels.values[..., [sources.index(c) for c in needed]]
+            yield as_floats(self.from_file(Pixels(own, pixels.valid), [channel]), 0)
+
+    def is_plain(self, channels: list[int]) -> bool:
+        """Whether some channels have the values that the file gives."""
+        return self.correction is None and max(channels) < self.stored_channels
+
+    def from_file(self, pixels: Pixels, channels: list[int], allocate: Allocator = np.empty) -> Pixels:
+        """Some channels, from what `read_file` gave for their sources. A value that is not finite masks its pixel."""
+        if self.is_plain(channels):
+            return pixels
+        values, sources = pixels.values, self.table.sources(channels)
+        if self.correction:
+            values = (allocate if sources == channels else np.empty)(values.shape, values.dtype)
+            self.correction.apply(pixels.values, sources, values)
+        if sources != channels:
+            stored, values = values, allocate((*values.shape[:3], len(channels)), self.table.dtype(channels))
+            self.table.compute(stored, sources, channels, values)
+        conditions = [] if pixels.valid is None else [pixels.valid]
+        if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
+            conditions.append(finite.all(axis=-1))
+        return with_validity(values, conditions)
+
+    def read_file(self, box: Box, channels: list[int], allocate: Allocator = np.empty) -> Pixels:
+        """Read some of the file's own channels in a box of the uncropped image, with no correction and no `mask`."""
         if self.resampler is None:
             return self.read_stored(box, channels, allocate)
         read = partial(self.read_stored, channels=channels)
-        return self.resampler.read(box, read, len(channels), self.dtype, allocate)
+        return self.resampler.read(box, read, len(channels), self.stored_dtype, allocate)
 
     def read_stored(self, box: Box, channels: list[int], allocate: Allocator = np.empty) -> Pixels:
-        """As `read_channels`, but in the file's own pixels, before any resampling."""
+        """As `read_file`, but in the file's own pixels, before any resampling."""
         slices = dict(zip("zyx", box.slices, strict=True), t=slice(self.info.time, self.info.time + 1))
         wanted = channels if self.alpha is None else [*channels, self.alpha]
         first = 0
@@ -133,12 +179,14 @@ class Image:
         if self.nodata is not None:
             join = np.logical_and if self.masks_any_nodata else np.logical_or
             conditions.append(reduce(join, self.data_in(values, channels)))
-        if self.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
+        if self.stored_dtype.kind == "f" and not (finite := np.isfinite(values)).all():
             conditions.append(finite.all(axis=-1))
-        return with_validity(np.ascontiguousarray(values, self.dtype), conditions)
+        return with_validity(np.ascontiguousarray(values, self.stored_dtype), conditions)
 
     def nodata_of(self, channel: int) -> float | None:
-        """The nodata value of one of the file's channels."""
+        """The nodata value of a channel. An added one has none."""
+        if channel >= self.stored_channels:
+            return None
         return self.nodata[channel] if isinstance(self.nodata, tuple) else self.nodata
 
     def data_in(self, values: np.ndarray, channels: list[int]) -> list[np.ndarray]:
@@ -146,21 +194,20 @@ class Image:
         return [is_data(values[..., at], self.nodata_of(channel)) for at, channel in enumerate(channels)]
 
     def channel_index(self, key: str, channel: int | str) -> int:
-        """The index in the file of a channel that the config key `key` gives by index or name."""
-        names, text = self._names, str(channel)
-        is_index = text.isdecimal() and int(text) < self.stored_channels
-        if text in names and (isinstance(channel, str) or not is_index):  # YAML reads the name 488 as a number
-            return names.index(text)
-        if is_index:
-            return int(text)
-        named = f", named {', '.join(names)}" if names else ""
-        raise UserError(f"{key} holds {channel!r}, but {self.raster.name} has {self.stored_channels} channels{named}")
+        """The number of a channel that the config key `key` gives by number or name."""
+        return self.table.index(key, channel)
 
 
 def with_validity(values: np.ndarray, conditions: list[np.ndarray]) -> Pixels:
     """Pixels that are masked wherever one of the boolean `conditions` is false."""
     valid = reduce(np.logical_and, conditions) if conditions else None
     return Pixels(values, None if valid is None or valid.all() else np.ascontiguousarray(valid))
+
+
+def as_floats(pixels: Pixels, column: int) -> np.ndarray:
+    """One channel of some pixels as (z, y, x) of float64, which is NaN where they are masked."""
+    values = pixels.values[..., column].astype(np.float64)
+    return values if pixels.valid is None else np.where(pixels.valid, values, np.nan)
 
 
 def _working_dtype(raster: Raster) -> np.dtype:

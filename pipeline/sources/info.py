@@ -6,6 +6,15 @@ from pipeline.base.geometry import Vec
 
 
 @dataclass(frozen=True)
+class Measured:
+    """A channel whose values are only added up, for a table."""
+
+    channel: int  # its number among all channels of the image
+    name: str
+    grid: float  # the power of two that its values are rounded to
+
+
+@dataclass(frozen=True)
 class ImageInfo:
     """An image's shape, type and position, as plain data. The tuples of floats have a value for each of `axes`."""
 
@@ -29,10 +38,15 @@ class ImageInfo:
     ground_size: tuple[float, ...] | None = None
     # Each selected channel's (scale, offset), where the file states any. They are not applied to the values.
     calibration: tuple[tuple[float, float], ...] | None = None
+    measured: tuple[Measured, ...] = ()  # `measure.channels`, which the plan fills in
 
     @property
     def ndim(self) -> int:
         return len(self.axes)
+
+    @property
+    def measured_grids(self) -> tuple[float, ...]:
+        return tuple(each.grid for each in self.measured)
 
     @property
     def real_size(self) -> tuple[float, ...] | None:

@@ -8,13 +8,14 @@ import numpy as np
 from pipeline.algorithms.features import Pixels
 from pipeline.base.geometry import Box
 from pipeline.config.input import Selection, Threshold
+from pipeline.sources.correction import Correction
 from pipeline.sources.image import Image, with_validity
 from pipeline.sources.overlay import Overlay
 from pipeline.sources.paths import is_shapes
 from pipeline.sources.raster import Allocator, Raster
 from pipeline.sources.tissue import Glass
 
-Look = Callable[[Box, list[int]], Pixels]  # reads some of the file's channels
+Look = Callable[[Box, list[int]], Pixels]  # as `Image.read_file`
 Keep = Callable[[Box, Look], np.ndarray]  # the (z, y, x) pixels of a box that count
 Mask = Threshold | Glass | str
 
@@ -22,14 +23,22 @@ Mask = Threshold | Glass | str
 class MaskedImage(Image):
     """An image whose pixels are also masked by a threshold, by tissue detection, by shapes or by a mask image."""
 
-    def __init__(self, raster: Raster, selection: Selection, mask: Mask, decoded: Path | None = None) -> None:
-        super().__init__(raster, selection)
+    def __init__(
+        self,
+        raster: Raster,
+        selection: Selection,
+        mask: Mask,
+        decoded: Path | None = None,
+        correction: Correction | None = None,
+    ) -> None:
+        super().__init__(raster, selection, correction)
         self._keep: Keep
         if isinstance(mask, Glass):
             self._keep = lambda box, look: mask.tissue(self, box, look)
         elif isinstance(mask, Threshold):
-            channel = self.channel_index("mask.channel", mask.channel)
-            self._keep = lambda box, look: within_bounds(mask, look(box, [channel]))
+            channel = [self.channel_index("mask.channel", mask.channel)]
+            sources = self.table.sources(channel)
+            self._keep = lambda box, look: within_bounds(mask, self.from_file(look(box, sources), channel))
         elif is_shapes(mask):
             from pipeline.sources.shapes import read_shapes
 
@@ -42,26 +51,27 @@ class MaskedImage(Image):
     def read_uncropped(self, box: Box, allocate: Allocator = np.empty) -> Pixels:
         """Read a box and apply the mask. No pixel is decoded twice, and none if the mask excludes the entire box."""
         seen: list[tuple[Box, Pixels]] = []
+        sources, for_file = self.sources, allocate if self.is_plain(self.channels) else np.empty
 
         def look(window: Box, channels: list[int]) -> Pixels:
-            if not set(channels) <= set(self.channels):
-                return self.read_channels(window, channels)
-            pixels = self.read_channels(window, self.channels, allocate if window == box else np.empty)
+            if not set(channels) <= set(sources):
+                return self.read_file(window, channels)
+            pixels = self.read_file(window, sources, for_file if window == box else np.empty)
             seen.append((window, pixels))
-            if channels == self.channels:
+            if channels == sources:
                 return pixels
-            return Pixels(pixels.values[..., [self.channels.index(channel) for channel in channels]], pixels.valid)
+            return Pixels(pixels.values[..., [sources.index(channel) for channel in channels]], pixels.valid)
 
         keep = self._keep(box, look)
-        shape = (*box.shape, len(self.channels))
         if not keep.any():
-            return Pixels(np.zeros(shape, self.dtype), keep)
-        window, pixels = seen[0] if seen else (box, self.read_channels(box, self.channels, allocate))
+            return Pixels(np.zeros((*box.shape, len(self.channels)), self.dtype), keep)
+        window, pixels = seen[0] if seen else (box, self.read_file(box, sources, for_file))
         values, inner = pixels.values, box.within(window).slices
         if window != box:
-            values = allocate(shape, self.dtype)
+            values = for_file((*box.shape, len(sources)), values.dtype)
             values[:] = pixels.values[inner]
-        return with_validity(values, [keep] if pixels.valid is None else [keep, pixels.valid[inner]])
+        kept = with_validity(values, [keep] if pixels.valid is None else [keep, pixels.valid[inner]])
+        return self.from_file(kept, self.channels, allocate)
 
 
 def within_bounds(bounds: Threshold, pixels: Pixels) -> np.ndarray:

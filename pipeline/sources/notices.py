@@ -65,16 +65,16 @@ def announce_time(image: Image) -> None:
 
 def announce_partial_nodata(image: Image) -> None:
     """Warn if a survey finds pixels that are nodata in some channels only, since those count as data."""
-    if image.nodata is None or image.masks_any_nodata or len(image.channels) == 1:
+    if image.nodata is None or image.masks_any_nodata or len(image.sources) == 1:
         return
 
     def count(box: Box) -> tuple[int, int]:
-        pixels = image.read_stored(box, image.channels)
-        partial = ~reduce(np.logical_and, image.data_in(pixels.values, image.channels))
+        pixels = image.read_stored(box, image.sources)
+        partial = ~reduce(np.logical_and, image.data_in(pixels.values, image.sources))
         return int((partial if pixels.valid is None else partial & pixels.valid).sum()), box.size
 
     shape = vec(image.lengths.get(axis, 1) for axis in "zyx")
-    found, seen = np.sum(read_each(count, survey_windows(shape, min(_SURVEYED, 2**24 // len(image.channels)))), axis=0)
+    found, seen = np.sum(read_each(count, survey_windows(shape, min(_SURVEYED, 2**24 // len(image.sources)))), axis=0)
     if found:
         log.warning(
             "%.3g%% of the pixels of %s are nodata (%s) in some bands only, and that value counts as data there: "

@@ -26,14 +26,18 @@ class Scaling:
         limit = min(MAX_FEATURE, (2**63 - 1) // math.prod(image.shape))
         return FeatureMap(self.space, image.channels, steps_per_unit, limit, self.ranges)
 
-    def fixed_point(self, image: Image) -> FixedPoint:
-        """The integer features for k-means and the SVM. For `raw` values over 16 bits, a survey sets their step."""
-        surveyed = self.space == "raw" and image.dtype.itemsize > 2
-        return FixedPoint.of(self.space, image.info.channels, survey_ranges(image) if surveyed else self.ranges)
+    def fixed_point(self, image: Image, automatic: tuple[Range, ...] | None = None) -> FixedPoint:
+        """The integer features for k-means and the SVM. `automatic` takes the place of the image's automatic range."""
+        ranges = (automatic or survey_ranges(image)) if self.is_wide(image) else self.ranges
+        return FixedPoint.of(self.space, image.info.channels, ranges)
+
+    def is_wide(self, image: Image) -> bool:
+        """Whether the values are `raw` and of over 16 bits, so that the automatic range sets their step."""
+        return self.space == "raw" and image.dtype.itemsize > 2
 
 
-def choose_scaling(image: Image, config: FeaturesConfig) -> Scaling:
-    """The scaling that the `features` section gives an image. An automatic range needs a survey."""
+def choose_scaling(image: Image, config: FeaturesConfig, automatic: tuple[Range, ...] | None = None) -> Scaling:
+    """The scaling that the `features` section gives an image. Its automatic range is `automatic`, or from a survey."""
     info = image.info
     colour = info.channels == 3 and info.dtype == "uint8"
     space = config.space
@@ -44,7 +48,7 @@ def choose_scaling(image: Image, config: FeaturesConfig) -> Scaling:
             f"features.space luv needs 3 channels of uint8, but the image has {info.channels} of {info.dtype}"
         )
     if config.range == "auto":
-        return Scaling(space, survey_ranges(image) if space == "scaled" else None)
+        return Scaling(space, (automatic or survey_ranges(image)) if space == "scaled" else None)
     if space != "scaled":
         raise UserError(f"features.range is for features.space scaled, not {space}")
     ranges = np.array(config.range, float)

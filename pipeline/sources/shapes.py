@@ -1,4 +1,4 @@
-"""Vector shapes, placed on an image: annotations and masks."""
+"""Vector shapes, placed on an image: annotations, masks and zones."""
 
 import math
 from collections.abc import Sequence
@@ -52,6 +52,10 @@ class Shapes:
         """Whether any shape is on each pixel of a box."""
         return self._paint(box, np.ones(len(self), bool))
 
+    def cover_of(self, index: int, box: Box) -> np.ndarray:
+        """Whether one shape is on each pixel of a box."""
+        return Shapes(self.geometries[index : index + 1], [None], [self.planes[index]], self.shape).cover(box)
+
     def _paint(self, box: Box, values: np.ndarray, smallest_wins: bool = False) -> np.ndarray:
         out = np.zeros(box.shape, values.dtype)
         tree, owners = self._parts
@@ -90,6 +94,13 @@ class Shapes:
 def read_shapes(path: str, image: ImageInfo, class_field: str | None = None) -> Shapes:
     """The shapes of a file that lie at the image's time point, in the file's order."""
     features = read_features(path)
+    return place_shapes(path, features, image, _classes(path, features.properties, class_field))[0]
+
+
+def place_shapes(
+    path: str, features: VectorFeatures, image: ImageInfo, classes: list[str | int | None]
+) -> tuple[Shapes, list[int]]:
+    """Those of a file's shapes that lie at the image's time point, and their places in `features`."""
     geometries = np.array(features.geometries, object)
     points = shapely.get_coordinates(geometries)
     with np.errstate(all="ignore"):
@@ -99,12 +110,13 @@ def read_shapes(path: str, image: ImageInfo, class_field: str | None = None) -> 
     depth = image.downsample[0] if image.ndim == 3 else 1
     shapes = Shapes(
         shapely.set_coordinates(geometries, points),
-        _classes(path, features.properties, class_field),
+        classes,
         [plane and math.floor((plane[0] + 0.5) / depth) - image.origin[0] for plane in features.planes],
         image.shape,
     )
     now = np.array([plane is None or plane[1] == image.time for plane in features.planes], bool)
-    return shapes.select(now & ~shapely.is_empty(geometries))
+    kept = now & ~shapely.is_empty(geometries)
+    return shapes.select(kept), np.flatnonzero(kept).tolist()
 
 
 def _to_pixels(path: str, points: np.ndarray, features: VectorFeatures, image: ImageInfo) -> np.ndarray:
@@ -130,14 +142,15 @@ def _classes(path: str, properties: list[dict[str, Any]], field: str | None) -> 
     fields = dict.fromkeys(name for shape in properties for name in shape)
     if field is not None and properties and field not in fields:
         raise UserError(f"svm.class_field is {field!r}, but the fields of {path} are {list(fields)}")
-    return [_class(shape.get(field or "classification")) for shape in properties]
+    return [class_of(shape.get(field or "classification")) for shape in properties]
 
 
-def _class(value: Any) -> str | int | None:
+def class_of(value: Any, keep_ignored: bool = False) -> str | int | None:
+    """The value of a field as a name or a number. QuPath marks a class that is to be ignored with an asterisk."""
     if isinstance(value, dict):  # QuPath's classification
         names = value.get("names")
         value = value.get("name") or (": ".join(map(str, names)) if isinstance(names, list) else None)
-        return None if str(value).endswith("*") else _class(value)
+        return None if str(value).endswith("*") and not keep_ignored else class_of(value)
     if isinstance(value, float):  # a column of integers with a gap in it is read as floats
         return None if math.isnan(value) else int(value) if value.is_integer() else str(value)
     return value if value is None or type(value) is int else str(value).strip() or None

@@ -1,26 +1,29 @@
-"""The automatic range of each channel, from a survey: a fixed sample of the unmasked pixels."""
+"""Surveys: what a fixed sample of the unmasked pixels says of an image, such as each channel's automatic range."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 
-from pipeline.algorithms.features import Range, automatic_range
+from pipeline.algorithms.features import Pixels, Range, automatic_range
 from pipeline.base.geometry import Box, Grid
-from pipeline.sources.image import Image
+from pipeline.sources.correction import Colours
+from pipeline.sources.image import Image, with_validity
+from pipeline.sources.masks import MaskedImage
 from pipeline.sources.windows import read_each, survey_windows
 
 log = logging.getLogger(__name__)
 
 _ENOUGH = 2**14  # unmasked pixels; with fewer, the survey reads more windows
 _CLOSER = (1, 8, 64, 512)  # times the first budget
+_KEPT = 2**18  # about as many pixels of a survey are used, where its windows matter more than their number
 
 
 def survey_ranges(image: Image) -> tuple[Range, ...]:
     """The values that become 0 and 100 in each channel."""
     channels = image.info.channels
-    values, differences, saw_all = _survey(image, min(2**22, 2**26 // channels))
+    values, differences, saw_all = _survey(image, min(2**22, 2**26 // channels), _with_differences)
     if not len(values):
         if not saw_all:
             log.warning("the survey found no unmasked pixel, so each channel's range is 0 to 100: set features.range")
@@ -29,41 +32,113 @@ def survey_ranges(image: Image) -> tuple[Range, ...]:
     constant = [c for c, sample in enumerate(samples) if sample.min() == sample.max()]
     for c in constant:
         seen = "" if saw_all else " wherever the survey looked"
-        log.warning("channel %d is constant%s, and adds nothing", image.channels[c], seen)
+        log.warning("channel %s is constant%s, and adds nothing", image.table.label(image.channels[c]), seen)
     varying = max(channels - len(constant), 1)
     return tuple(automatic_range(sample, differences[:, c], varying) for c, sample in enumerate(samples))
 
 
 def survey_percentiles(image: Image, percents: Sequence[float]) -> tuple[tuple[float, ...], ...]:
     """For each channel, these percentiles of its values. Empty if the survey finds no unmasked pixel."""
-    values, _, _ = _survey(image, min(2**20, 2**24 // image.info.channels))
+    values, _, _ = _survey(image, min(2**20, 2**24 // image.info.channels), _with_differences)
     if not len(values):
         return ()
     return tuple(tuple(map(float, np.percentile(sample, percents, method="lower"))) for sample in values.T)
 
 
-def _survey(image: Image, budget: int) -> tuple[np.ndarray, np.ndarray, bool]:
-    """Unmasked pixels, the absolute differences of x-neighbours among them, and whether the entire image was read."""
+def survey_neighbours(image: Image) -> tuple[np.ndarray, np.ndarray]:
+    """Pairs of unmasked x-neighbours: the left ones and the right ones, each as (pixel, channel)."""
+    left, right, _ = _survey(image, min(2**22, 2**26 // image.info.channels), _pairs)
+    return _thinned(left), _thinned(right)
+
+
+def survey_colours(image: Image) -> Colours | None:
+    """The colours of `colour_channels`, as corrected. None if the survey finds no unmasked pixel."""
+    channels, rgb = colour_channels(image)
+    budget = min(2**22, 2**26 // len(channels))
+    values = _thinned(_survey(image, budget, partial(_unmasked, channels=channels))[0])
+    if not (len(values) and rgb):
+        return Colours.of_channels(values) if len(values) else None
+    if not isinstance(image, MaskedImage):
+        return Colours.of_rgb(values, values)
+    return Colours.of_rgb(values, _thinned(_survey(image, budget, partial(_without_mask, channels=channels))[0]))
+
+
+def colour_channels(image: Image) -> tuple[list[int], bool]:
+    """The file's channels that the selected ones come from, and whether they are the three of RGB."""
+    table = image.table
+    is_rgb = (table.is_rgb or table.has_stains) and image.stored_dtype in (np.uint8, np.uint16)
+    return ([0, 1, 2], True) if is_rgb and max(image.sources) < 3 else (image.sources, False)
+
+
+def survey_magnitudes(image: Image, channels: list[int]) -> list[float]:
+    """For each channel, a high percentile of its absolute values that are not 0. It is 0 if there are none."""
+
+    def sample(_: Image, box: Box) -> tuple[np.ndarray, np.ndarray]:
+        values = np.stack([*image.read_apart(box, channels)], axis=-1).reshape(-1, len(channels))
+        return values[(np.abs(values) > 0).any(axis=1)], values[:0]
+
+    values, _, _ = _survey(image, min(2**20, 2**22 // len(channels)), sample, _CLOSER[:2])
+    samples = (sample[sample > 0] for sample in np.abs(values).T)
+    return [float(np.percentile(sample, 99, method="lower")) if len(sample) else 0.0 for sample in samples]
+
+
+def _survey(
+    image: Image,
+    budget: int,
+    sample: Callable[[Image, Box], tuple[np.ndarray, np.ndarray]],
+    factors: Sequence[int] = _CLOSER,
+) -> tuple[np.ndarray, np.ndarray, bool]:
+    """The two arrays that `sample` gives for each window, joined, and whether the entire image was read."""
     shape = image.whole.shape
-    for factor in _CLOSER:
+    for factor in factors:
         saw_all = image.whole.size <= factor * budget
         if saw_all and factor > 1:
             grid = Grid(shape, (1, 1024, 1024) if shape[0] == 1 else (16, 256, 256))
             windows = [grid.box(index) for index in range(len(grid))]
         else:
             windows = survey_windows(shape, factor * budget)
-        values, differences = map(np.concatenate, zip(*read_each(partial(_sample, image), windows), strict=True))
-        if saw_all or len(values) >= _ENOUGH:
+        first, second = map(np.concatenate, zip(*read_each(partial(sample, image), windows), strict=True))
+        if saw_all or len(first) >= _ENOUGH:
             break
-    return values, differences, saw_all
+    return first, second, saw_all
 
 
-def _sample(image: Image, box: Box) -> tuple[np.ndarray, np.ndarray]:
+def _thinned(values: np.ndarray) -> np.ndarray:
+    return values[:: len(values) // _KEPT | 1]  # an odd step does not keep to the same columns of a window
+
+
+def _with_differences(image: Image, box: Box) -> tuple[np.ndarray, np.ndarray]:
+    """The unmasked pixels, and the absolute differences of x-neighbours among them."""
     pixels = image.read_uncropped(box)
-    values, valid, channels = pixels.values, pixels.valid, image.info.channels
-    left, right = values[:, :, :-1], values[:, :, 1:]
-    if valid is not None:
-        pairs = valid[..., :-1] & valid[..., 1:]
-        values, left, right = values[valid], left[pairs], right[pairs]
-    exact = np.float32 if values.dtype.itemsize <= 2 else np.float64
-    return values.reshape(-1, channels), np.abs(right.astype(exact) - left).reshape(-1, channels)
+    left, right = _neighbours(pixels)
+    exact = np.float32 if left.dtype.itemsize <= 2 else np.float64
+    return _rows(pixels.values, pixels.valid), np.abs(right.astype(exact) - left)
+
+
+def _pairs(image: Image, box: Box) -> tuple[np.ndarray, np.ndarray]:
+    return _neighbours(image.read_uncropped(box))
+
+
+def _unmasked(image: Image, box: Box, channels: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Some channels, where neither they nor the selected ones are masked."""
+    pixels = image.read_uncropped(box)
+    if channels != image.channels:
+        others = image.read_channels(box, channels)
+        pixels = with_validity(others.values, [each.valid for each in (pixels, others) if each.valid is not None])
+    values = _rows(pixels.values, pixels.valid)
+    return values, values[:0]
+
+
+def _without_mask(image: Image, box: Box, channels: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    pixels = image.read_channels(box, channels)
+    values = _rows(pixels.values, pixels.valid)
+    return values, values[:0]
+
+
+def _neighbours(pixels: Pixels) -> tuple[np.ndarray, np.ndarray]:
+    pairs = None if pixels.valid is None else pixels.valid[..., :-1] & pixels.valid[..., 1:]
+    return _rows(pixels.values[:, :, :-1], pairs), _rows(pixels.values[:, :, 1:], pairs)
+
+
+def _rows(values: np.ndarray, chosen: np.ndarray | None) -> np.ndarray:
+    return values.reshape(-1, values.shape[-1]) if chosen is None else values[chosen]

@@ -40,7 +40,7 @@ class Glass:
         ).grow((0, 2 * _REACH, 2 * _REACH))
         wanted = Box(*(vec((z, y * CELL, x * CELL)) for z, y, x in (cells.start, cells.stop)))
         window = wanted & image.whole
-        sums = _cell_sums(look(window, _colours(image)), int(np.iinfo(image.dtype).max))
+        sums = _cell_sums(look(window, _colours(image)), int(np.iinfo(image.stored_dtype).max))
         stained = np.zeros(cells.shape, bool)
         corner = (at // CELL for at in window.within(wanted).start)
         stained[Box.of(sums.shape[:3]).shift(corner).slices] = (sums < self.floors).any(axis=-1)
@@ -57,15 +57,15 @@ def find_glass(image: Image) -> Glass | None:
     It takes their 10th percentile, which allows for shading and for white padding.
     """
     colours = _colours(image)
-    is_colour = len(colours) == 3 and image.dtype in (np.uint8, np.uint16)
-    if not is_colour and not (len(colours) == 1 and image.dtype == np.uint8):
+    is_colour = len(colours) == 3 and image.stored_dtype in (np.uint8, np.uint16)
+    if not is_colour and not (len(colours) == 1 and image.stored_dtype == np.uint8):
         raise UserError(
             f"mask: tissue is for bright-field slides, but {image.raster.name} has {len(colours)} channels of "
-            f"{image.dtype}: use a threshold, such as {{channel: 0, above: 100}}"
+            f"{image.stored_dtype}: use a threshold, such as {{channel: 0, above: 100}}"
         )
     windows = survey_windows(image.whole.shape, 2**22)
-    sums = np.stack(read_each(lambda box: _cell_sums(image.read_channels(box, colours), 0), windows)).astype(np.int64)
-    step = _AREA if image.dtype == np.uint8 else sums.max() / 255  # a camera of 12 bits fills few of 16
+    sums = np.stack(read_each(lambda box: _cell_sums(image.read_file(box, colours), 0), windows)).astype(np.int64)
+    step = _AREA if image.stored_dtype == np.uint8 else sums.max() / 255  # a camera of 12 bits fills few of 16
     rows, columns = (length // _PATCH for length in sums.shape[2:4])
     patches = sums[:, :, : rows * _PATCH, : columns * _PATCH]
     patches = patches.reshape(len(sums) * sums.shape[1] * rows, _PATCH, columns, _PATCH, len(colours))

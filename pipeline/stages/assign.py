@@ -1,5 +1,6 @@
 """Give regions or objects their clusters and classes: as columns of their table, and as layers."""
 
+import itertools
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -62,10 +63,13 @@ def _assign(
 ) -> None:
     """A task: one part of the table, with its new columns."""
     table: dict[str, Any] = read_part(parts[index])
+    channels = context.plan.image.channels + len(context.plan.image.measured)
+    for c in itertools.takewhile(lambda c: f"mean_{c}" in table, itertools.count(channels)):
+        del table[f"mean_{c}"], table[f"std_{c}"]  # `regions_from` measured more than this run does
     found, areas = {CLUSTERS.noun: clusters_of(context, index)} if clusters else {}, []
     table |= found
     if model:
-        from pipeline.learning.model import region_features  # only a run with an SVM loads it
+        from pipeline.learning.spec import region_features  # only a run with an SVM loads it
 
         loaded, backend = model.load(), get_backend(context.device)
         features, precision = region_features(table, loaded.spec.columns), np.dtype(loaded.spec.precision)

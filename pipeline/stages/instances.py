@@ -7,7 +7,7 @@
 
 import logging
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
@@ -66,16 +66,17 @@ def _foreground(runner: StageRunner, config: InstancesConfig, svm: SvmRecord | N
     if isinstance(config.of, Threshold):
         return partial(_threshold, bounds=config.of)
     if isinstance(config.of, Cluster):
-        layer, value = CLUSTERS, config.of.cluster
+        layer, values = CLUSTERS, [config.of.cluster]
     else:
         assert svm is not None
-        layer, value = CLASSES, class_value(config.of, svm.classes, svm.class_values)
+        layer, values = CLASSES, [class_value(each, svm.classes, svm.class_values) for each in config.classes]
     folder = runner.context.folder
-    return partial(_equal, labels=Segmentation(folder, layer, None, runner.manifest(layer.path(folder))), value=value)
+    return partial(_among, labels=Segmentation(folder, layer, None, runner.manifest(layer.path(folder))), values=values)
 
 
-def _equal(_: Image, window: Box, labels: Segmentation, value: int) -> tuple[np.ndarray, None]:
-    return labels.read(window) == value, None
+def _among(_: Image, window: Box, labels: Segmentation, values: list[int]) -> tuple[np.ndarray, None]:
+    stored = labels.read(window)
+    return reduce(np.logical_or, (stored == value for value in values)), None
 
 
 def _threshold(image: Image, window: Box, bounds: Threshold) -> tuple[np.ndarray, Pixels]:

@@ -15,13 +15,15 @@ import numpy as np
 from pipeline.algorithms.backend import Fragments
 from pipeline.algorithms.chunk import RegionSpec, segment_chunk
 from pipeline.backends import get_backend
-from pipeline.base.geometry import Box
+from pipeline.base.geometry import Box, ceil_div
 from pipeline.merge.slabs import Stripes
 from pipeline.plan import Plan
 from pipeline.results.layers import FILTERED, INTERIM, REGIONS
+from pipeline.results.manifest import StoredFile
 from pipeline.results.omezarr import ReadBox
 from pipeline.results.segmentation import Segmentation
 from pipeline.stages import numbering
+from pipeline.stages.components import add_measured
 from pipeline.stages.layers import NumberedLayer, assembler, label_dtype, paint, paint_chunks
 from pipeline.stages.merging import Reduction
 from pipeline.stages.runner import StageRunner, TaskContext
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
     from pipeline.results.hierarchy import Hierarchy
 
 log = logging.getLogger(__name__)
+
+_SIZE_TASKS = 32
 
 
 def make_regions(
@@ -67,6 +71,29 @@ def find_regions(
     return numbered, hierarchy
 
 
+def largest_share(runner: StageRunner, regions: Segmentation) -> float | None:
+    """The share of the unmasked pixels that the largest region holds. None if there are none."""
+    parts = regions.parts
+    size = ceil_div(len(parts), _SIZE_TASKS)
+    groups = [parts[start : start + size] for start in range(0, len(parts), size)]
+    with runner.timed("number"):
+        if len(groups) == 1:
+            found = [_sizes(runner.context, parts)]
+        else:
+            found = [sizes for _, sizes in runner.executor.map("number", _sizes, runner.context, groups)]
+    largest, totals = zip(*found, strict=True)
+    return max(largest) / sum(totals) if any(totals) else None
+
+
+def _sizes(_: TaskContext, parts: list[StoredFile]) -> tuple[int, int]:
+    """A task: the largest size in some parts of the table, and the sum of all."""
+    from pipeline.results.table import read_part  # pyarrow is slow to import
+
+    sizes = (read_part(part, ["size"])["size"] for part in parts)
+    largest, totals = zip(*((int(each.max(initial=0)), int(each.sum())) for each in sizes), strict=True)
+    return max(largest), sum(totals)
+
+
 def _columns(labels: np.ndarray, sums: np.ndarray, spec: RegionSpec) -> dict[str, np.ndarray]:
     return {"label": labels, **spec.layout.columns(sums, spec.features.steps_per_unit)}
 
@@ -87,7 +114,9 @@ def _spec(plan: Plan) -> RegionSpec:
 def _segment(context: TaskContext, index: int, keep_filtered: bool) -> None:
     image, backend, spec = context.source.open(), get_backend(context.device), _spec(context.plan)
     read = partial(image.read, allocate=backend.host_array)
-    fragments, filtered = segment_chunk(backend, spec, context.plan.chunks.box(index), read, keep_filtered)
+    core = context.plan.chunks.box(index)
+    fragments, filtered = segment_chunk(backend, spec, core, read, keep_filtered)
+    add_measured(context, fragments, core, spec.layout)
     images = {} if filtered is None else {"filtered": spec.features.to_pixels(filtered, image.dtype)}
     store_fragments(context, index, fragments, images)
 

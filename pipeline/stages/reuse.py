@@ -1,7 +1,7 @@
 """`regions_from`: take over the regions of an earlier result. They are copied, so that the new result stands alone.
 
 Objects need the regions' hierarchy. It is copied too, or where the earlier result has none, built from its labels and
-the image's pixels.
+the image's pixels. Channels that it did not measure are added up in the same way.
 """
 
 from functools import partial
@@ -10,13 +10,16 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.algorithms.backend import Fragments
+from pipeline.algorithms.chunk import RegionSpec
 from pipeline.algorithms.features import Pixels
 from pipeline.algorithms.run_lengths import LabelledChunk
 from pipeline.base.errors import UserError
 from pipeline.base.geometry import Box, ceil_div, vec
+from pipeline.config import Config
 from pipeline.merge.slabs import Stripes
+from pipeline.plan import plan_regions
 from pipeline.results.hierarchy import Hierarchy
-from pipeline.results.layers import HIERARCHY, REGIONS
+from pipeline.results.layers import HIERARCHY, INTERIM, REGIONS
 from pipeline.results.manifest import OutputWriter
 from pipeline.results.result import Result
 from pipeline.results.rows import Rows
@@ -25,6 +28,7 @@ from pipeline.results.table import ASSIGNED
 from pipeline.stages.components import label_components
 from pipeline.stages.layers import NumberedLayer, label_dtype, paint_chunks
 from pipeline.stages.merging import Reduction
+from pipeline.stages.numbering import Table, reduce
 from pipeline.stages.objects import reduce_and_merge
 from pipeline.stages.runner import StageRunner, TaskContext
 
@@ -32,43 +36,60 @@ _COPY_TASKS = 64
 
 
 def reuse_regions(
-    runner: StageRunner, folder: Path, table_is_final: bool
+    runner: StageRunner, config: Config, table_is_final: bool
 ) -> tuple[NumberedLayer, Hierarchy | None, bool]:
-    """Copy the labels, and the hierarchy if the plan has objects. Returns also whether the table has been copied.
+    """Copy the labels, and the hierarchy if the plan has objects. Returns also whether the final table is written.
 
     A table that gains or loses columns is left for `assign` to copy.
     """
+    folder, plan, own = Path(config.inputs["regions_from"]), runner.context.plan, runner.context.folder
     earlier, regions = Result(folder), Segmentation(folder)
     count, open_chunks = earlier.record.regions or 0, partial(read_stored, regions=regions)
     rows = Rows(REGIONS.table_path(folder), files=earlier.files)
+    remeasures = bool(plan.image.measured) and not _measured_the_same(earlier, config, runner)
     # A checksum proves that a file is as its run left it, and that run compared its layer with its table.
     as_they_are = (
         table_is_final
+        and not remeasures
         and earlier.files.checksums is not None
         and earlier.record.config["output"]["ome_zarr"] == runner.ome_zarr
-        and earlier.record.image == runner.context.plan.image
+        and earlier.record.image == plan.image
         and not set(ASSIGNED) & set(rows.dtypes)
     )
-    has_hierarchy = runner.context.plan.objects and earlier.record.objects is not None
+    has_hierarchy = plan.objects and earlier.record.objects is not None and not remeasures
     copied = [REGIONS.path(folder), REGIONS.table_path(folder)] if as_they_are else []
     _copy(runner, earlier, [*copied, folder / HIERARCHY] if has_hierarchy else copied)
     tally = None if as_they_are else paint_chunks(runner, REGIONS, label_dtype(count), open_chunks)
 
-    hierarchy = None
-    if has_hierarchy:
-        hierarchy = Hierarchy(runner.context.folder, runner.manifest(runner.context.folder / HIERARCHY))
-    elif spec := runner.context.plan.objects:
-        reduction = Reduction("relabel", spec.adjacency.axes, spec.layout, Stripes.of(spec.layout.width, 1))
-        task = partial(_relabel, regions=regions, reduction=reduction)
-        amend = partial(
-            _mode_sums, rows=rows.indexed(), channels=spec.layout.channels, steps=spec.features.steps_per_unit
-        )
-        numbered, hierarchy = reduce_and_merge(runner, reduction, task, [], amend)
+    hierarchy = Hierarchy(own, runner.manifest(own / HIERARCHY)) if has_hierarchy else None
+    table = REGIONS.table_path(own if table_is_final else own / INTERIM)
+    if remeasures or (plan.objects and not has_hierarchy):
+        assert plan.meanshift is not None
+        spec = plan_regions(plan.image, plan.scaling, plan.meanshift, bool(plan.objects))[0]
+        layout = spec.layout
+        reduction = Reduction("relabel", spec.meanshift.axes, layout, Stripes.of(layout.width, 1))
+        task = partial(_relabel, regions=regions, reduction=reduction, spec=spec)
+        tables = [Table(table, partial(_columns, rows=rows.indexed(), spec=spec))] if remeasures else []
+        if plan.objects:
+            amend = partial(
+                _mode_sums, rows=rows.indexed(), channels=layout.channels, steps=spec.features.steps_per_unit
+            )
+            numbered, hierarchy = reduce_and_merge(runner, reduction, task, tables, amend)
+        else:
+            numbered = reduce(runner, reduction, task, tables)
         if numbered.count != count or tally not in (None, numbered.tally):
             raise UserError(
                 f"{REGIONS.path(folder)} does not agree with its table: a file of one is missing or damaged"
             )
-    return NumberedLayer(regions, count, tally, open_chunks), hierarchy, as_they_are
+    if remeasures:
+        regions = Segmentation(own, REGIONS, table, runner.manifest(REGIONS.path(own), table))
+    return NumberedLayer(regions, count, tally, open_chunks), hierarchy, table_is_final if remeasures else as_they_are
+
+
+def _measured_the_same(earlier: Result, config: Config, runner: StageRunner) -> bool:
+    theirs, ours = earlier.record.config["input"], config.resolved()["input"]
+    has_recipe = all(theirs.get(key) == ours[key] for key in ("stains", "white", "derive"))
+    return has_recipe and earlier.record.image.measured == runner.context.plan.image.measured
 
 
 def read_stored(context: TaskContext, block: Box, regions: Segmentation) -> list[LabelledChunk]:
@@ -90,10 +111,9 @@ def _copy_share(context: TaskContext, index: int, root: Path, folders: list[Path
     context.scratch.write("copy", index, {}, files=outputs.written)
 
 
-def _relabel(context: TaskContext, index: int, regions: Segmentation, reduction: Reduction) -> None:
+def _relabel(context: TaskContext, index: int, regions: Segmentation, reduction: Reduction, spec: RegionSpec) -> None:
     """A task: a chunk's fragments of the stored regions. Since a region is connected, the reduction finds it again."""
-    core, spec, axes = context.plan.chunks.box(index), context.plan.objects, range(3 - reduction.axes, 3)
-    assert spec is not None
+    core, axes = context.plan.chunks.box(index), range(3 - reduction.axes, 3)
     window = Box(core.start, vec(stop + 1 for stop in core.stop)) & Box.of(context.plan.image.shape)
     labels = np.pad(regions.read(window), [(0, 1 + a - b) for a, b in zip(core.shape, window.shape, strict=True)])
     inner = Box.of(core.shape)
@@ -106,6 +126,12 @@ def _relabel(context: TaskContext, index: int, regions: Segmentation, reduction:
     else:
         fragments = Fragments.masked(core.shape, reduction.layout)
     reduction.store(context, index, fragments)
+
+
+def _columns(labels: np.ndarray, sums: np.ndarray, rows: Rows, spec: RegionSpec) -> dict[str, np.ndarray]:
+    """A part of the region table. Only the earlier one has the filtered features."""
+    modes = rows.take(labels, [f"mode_{c}" for c in range(spec.layout.channels)])
+    return {"label": labels} | spec.layout.columns(sums, spec.features.steps_per_unit) | modes
 
 
 def _mode_sums(labels: np.ndarray, rows: Rows, channels: int, steps: float) -> dict[str, np.ndarray]:

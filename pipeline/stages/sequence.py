@@ -1,12 +1,10 @@
 """Which stages a config asks for, and their order. Each is imported only if it runs, to save start-up time."""
 
-from pathlib import Path
-
 from pipeline.config import Config
-from pipeline.results.layers import OBJECTS, REGIONS
+from pipeline.results.layers import INSTANCES, OBJECTS, REGIONS
 from pipeline.results.record import ChunksRecord, Findings
 from pipeline.stages.layers import NumberedLayer
-from pipeline.stages.regions import make_regions
+from pipeline.stages.regions import largest_share, make_regions
 from pipeline.stages.runner import StageRunner
 
 
@@ -18,7 +16,8 @@ def run_stages(runner: StageRunner, config: Config) -> Findings:
 
         training = Training(runner, config)
         svm_over = training.over
-    layers, unfinished = _numbered_layers(runner, config, {str(kmeans_over), str(svm_over)})
+    layers, unfinished = numbered_layers(runner, config, {str(kmeans_over), str(svm_over)})
+    largest = largest_share(runner, layers[REGIONS.name].stored) if layers else None
     model = training.finish(layers[svm_over].stored if svm_over in layers else None) if config.svm else None
 
     kmeans = svm = None
@@ -34,25 +33,30 @@ def run_stages(runner: StageRunner, config: Config) -> Findings:
         kmeans = cluster_pixels(runner, config.kmeans)
     if model and svm_over == "pixels":
         svm = classify_pixels(runner, model)
-    counts = {name: layer.count for name, layer in layers.items()}
     if config.instances:
         from pipeline.stages.instances import make_instances
 
-        counts["instances"] = make_instances(runner, config.instances, svm).count
+        layers[INSTANCES.name] = make_instances(runner, config.instances, svm)
 
-    chunk = list(plan.chunk[-plan.image.ndim :])
-    return Findings(
+    counts, chunk = {name: layer.count for name, layer in layers.items()}, list(plan.chunk[-plan.image.ndim :])
+    found = Findings(
         regions=counts.get("regions"),
+        largest_region_share=largest,
         objects=counts.get("objects"),
         instances=counts.get("instances"),
         chunks=ChunksRecord(total=len(plan.chunks), reused=runner.reused_chunks or 0, shape=chunk),
-        meanshift=plan.meanshift if config.learns or config.objects else None,
+        meanshift=plan.meanshift if config.learns or config.objects or plan.meanshift != config.meanshift else None,
         kmeans=kmeans,
         svm=svm,
     )
+    if config.zones:
+        from pipeline.stages.zones import count_zones
+
+        found.zones = count_zones(runner, config.inputs["zones"], found, layers.get(INSTANCES.name))
+    return found
 
 
-def _numbered_layers(
+def numbered_layers(
     runner: StageRunner, config: Config, assigned: set[str]
 ) -> tuple[dict[str, NumberedLayer], list[str]]:
     """The regions and objects by name, and the names of those whose final table `assign` still has to write."""
@@ -60,7 +64,7 @@ def _numbered_layers(
     if config.regions_from:
         from pipeline.stages.reuse import reuse_regions
 
-        regions, hierarchy, is_final = reuse_regions(runner, Path(config.inputs["regions_from"]), is_final)
+        regions, hierarchy, is_final = reuse_regions(runner, config, is_final)
     elif runner.context.plan.region_spec:
         regions, hierarchy = make_regions(runner, config.output.filtered, is_final)
     else:

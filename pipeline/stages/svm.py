@@ -13,8 +13,10 @@ from pipeline.backends import get_backend
 from pipeline.base.errors import UserError
 from pipeline.base.geometry import Box, Grid, Vec, ceil_div, vec
 from pipeline.base.limits import MIN_CHUNK
+from pipeline.base.warning_log import collected_warnings, repeat_warnings
 from pipeline.config import Config
-from pipeline.learning.model import FeatureSpec, Model
+from pipeline.learning.model import Model
+from pipeline.learning.spec import FeatureSpec
 from pipeline.plan.measures import class_value
 from pipeline.results.layers import CLASSES, MODEL
 from pipeline.results.manifest import OutputWriter, StoredFile
@@ -50,7 +52,7 @@ class Training:
     def __init__(self, runner: StageRunner, config: Config) -> None:
         assert config.svm is not None
         self._runner, self._svm, self._given = runner, config.svm, config.inputs.get("svm.model")
-        self._objects = config.objects
+        self._config = config
         if self._given:
             model = Model.load(self._given)
             self.over, classes, values = model.spec.over, model.classes, model.values
@@ -62,33 +64,32 @@ class Training:
                 annotations = Annotations(config, runner.context.source)
                 self._sample = sample.draw_sample([annotations], config.svm, runner.executor)
             self.over, classes, values = config.svm.over, self._sample.classes, self._sample.values
-        if config.instances and isinstance(config.instances.of, str | int):
-            class_value(config.instances.of, classes, values.tolist())
+        for name in config.instances.classes if config.instances else ():
+            class_value(name, classes, values.tolist())
 
     def finish(self, regions: Segmentation | None) -> StoredModel:
         """Leave model.npz in the result. `regions` are the run's regions or objects, if it is trained over those."""
         task = partial(self._write, regions=regions)
-        [facts] = self._runner.complete("train", task, 1, key="model", here=True).facts
+        [facts], reused = self._runner.complete("train", task, 1, key="model", here=True)
+        repeat_warnings(facts.get("warnings", ()) if reused else ())
         return StoredModel(StoredFile(self._runner.context.folder / MODEL, facts["files"][MODEL]))
 
     def _write(self, context: TaskContext, _: int, regions: Segmentation | None) -> None:
         outputs = OutputWriter(context.folder)
-        with tempfile.TemporaryDirectory(prefix="seamfree-") as folder:
+        with tempfile.TemporaryDirectory(prefix="seamfree-") as folder, collected_warnings() as warnings:
             path = Path(self._given or Path(folder, MODEL))
             if not self._given:
                 self._fit(context, regions).save(path)
             outputs.write(context.folder / MODEL, path.read_bytes())
-        context.scratch.write("model", 0, {}, files=outputs.written)
+        context.scratch.write("model", 0, {}, files=outputs.written, warnings=warnings)
 
     def _fit(self, context: TaskContext, regions: Segmentation | None) -> Model:
         from pipeline.learning import fit, sample  # `fit` loads scikit-learn
 
-        spec = FeatureSpec.of(
-            self._svm, context.source.open(), context.plan.scaling, context.plan.meanshift, self._objects
-        )
-        pixels = self._sample.rows["pixel"]
-        features = sample.sample_features(pixels, context.source, spec, regions, self._runner.executor)
-        return fit.train(self._sample, features, spec, self._svm)
+        plan = context.plan
+        spec = FeatureSpec.of(self._config, context.source.open(), plan.scaling, plan.meanshift)
+        features = sample.sample_features(self._sample, 0, context.source, spec, regions, self._runner.executor)
+        return fit.train(self._sample, features, spec, self._svm, plan.image)
 
 
 def classify_pixels(runner: StageRunner, stored: StoredModel) -> SvmRecord:

@@ -92,8 +92,8 @@ def test_open_files_and_the_schedulers_tasks_do_not_pile_up(tmp_path, monkeypatc
         (tmp_path / "slides" / f"z{number}.tif").hardlink_to(tmp_path / "slides" / "b.tif")
     seen, run_image = [], image_run.run_image
 
-    def watched(config, source, folder, executor, started):
-        run_image(config, source, folder, executor, started)
+    def watched(config, source, folder, executor, *rest):
+        run_image(config, source, folder, executor, *rest)
         gc.collect()
         seen.append((psutil.Process().num_fds(), len(executor.client.futures)))
 

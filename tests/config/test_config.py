@@ -65,6 +65,8 @@ def test_a_dashboard_with_no_host_is_on_loopback(tmp_path, address):
         ("input.resolution=20x", "input.resolution: .* a length"),
         ("input.time=every", "input.time: .*'all'"),
         ("input.nodata_in=some", "input.nodata_in: .*'any'"),
+        ("features.calibrate=image", "features.calibrate .* needs svm"),
+        ("zones=a.geojson", "zones counts classes, clusters or instances"),
         ("output.path=memory://out", "output.path: cannot write to memory://out: .* not a URL"),
         ("compute.scratch=s3://bucket/tmp", "compute.scratch: .* not a URL"),
         ("cluster.performance_report=file:///a.html", "cluster.performance_report: .* not a URL"),
@@ -88,6 +90,15 @@ def test_a_value_with_a_unit_has_one_stored_spelling(tmp_path, key, spellings, s
     for spelling in spellings:
         resolved = load(tmp_path, PLAIN, f"meanshift.{key}={spelling}").resolved()
         assert resolved["meanshift"][key] == standard and load_config(resolved).resolved() == resolved
+
+
+def test_a_path_may_start_with_its_stem(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = load(tmp_path, PLAIN + "kmeans:\n", "zones={stem}.geojson")
+    assert config.inputs == {"zones": str(tmp_path / "a.geojson")}
+    for line in ("mask: {stem}.png", "svm: {annotations: drawn/{stem}.png}"):
+        with pytest.raises(UserError, match="in quotes"):
+            load(tmp_path, PLAIN + line)
 
 
 def test_a_config_needs_a_stage(tmp_path):

@@ -13,6 +13,8 @@ import pytest
 
 import pipeline
 from pipeline.cli import main
+from pipeline.config import load_config
+from pipeline.results import resume
 from pipeline.results.record import FORMAT
 from tests.support.runs import config_for, table_of
 
@@ -67,6 +69,22 @@ def test_a_stored_model_and_stored_settings_give_the_stored_result(stored, tmp_p
     sections = {name: settings[name] for name in SECTIONS if name in settings}
     sections |= {"svm": {"model": str(tmp_path / "result" / "model.npz")}, "output": {"filtered": True}}
     check_whole(pipeline.run(config_for(tmp_path / "image.tif", tmp_path / "again", **sections)), stored)
+
+
+def test_a_config_that_left_the_svm_to_its_defaults_is_still_that_of_its_result(stored, tmp_path):
+    earlier = pipeline.Result(tmp_path / "result").summary["config"]
+    typed = {key: earlier["svm"][key] for key in ("over", "annotations")}
+    for keys in ({}, {"C": 1, "scales": [2, 6]}):
+        resume.check_same_config(earlier, load_config(earlier | {"svm": typed | keys}))
+    with pytest.raises(pipeline.UserError, match=r"svm\.C is 1\.0, not 3\.0"):
+        resume.check_same_config(earlier, load_config(earlier | {"svm": typed | {"C": 3}}))
+
+
+def test_a_model_that_records_no_colours_cannot_calibrate(tmp_path):
+    shutil.unpack_archive(RELEASED / "format-1.zip", tmp_path)
+    sections = {"svm": {"model": str(tmp_path / "result" / "model.npz")}, "features": {"calibrate": "image"}}
+    with pytest.raises(pipeline.UserError, match="train it again"):
+        pipeline.run(config_for(tmp_path / "image.tif", tmp_path / "again", **sections))
 
 
 def test_stored_regions_can_be_reused(stored, tmp_path):

@@ -240,7 +240,7 @@ def test_a_config_as_editors_save_it(tmp_path, encoding, newline):
         (CONFIG.format(1, 0.5).replace("  range", "\trange"), "line 4"),
         (CONFIG.format(1, 0.5).replace("path: out", "path:\u00a0out"), "no-break space"),
         (CONFIG.format("1\n  range_radius: 2", 0.5), 'line 5: found duplicate key "range_radius"'),
-        (CONFIG.format("6,5", 0.5), "meanshift.range_radius: should be a valid number, not '6,5'"),
+        (CONFIG.format("6,5", 0.5), "meanshift.range_radius: should be a valid number or should be 'auto', not '6,5'"),
         (CONFIG.format(1, 0.5) + "mask: {channel: 0, above: 6,5}", "mask"),
         (CONFIG.format(1, 0.5) + "mask: {channel: 0}", "mask: should have above or below"),
         (CONFIG.format(1, 0.5).replace("a.tif", "a.tif\n  pixel_size: 0,5"), "input.pixel_size"),

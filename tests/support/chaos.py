@@ -26,13 +26,16 @@ from pipeline.api import run as run_module
 from pipeline.cluster.executor import ThreadExecutor
 from pipeline.merge import slabs
 from pipeline.results import omezarr
-from pipeline.stages import kmeans, runner
+from pipeline.stages import kmeans, runner, zones
 from tests.support import nfs
 from tests.support.images import patches
 from tests.support.learning_runs import learning_config
 from tests.support.runs import save
+from tests.support.stripes import shape, write_shapes
 
 SEGMENT = {"meanshift": {"spatial_radius": 2, "min_size": 6}}
+STAINS = {"input": {"stains": "hdab"}, "measure": {"channels": ["dab"]}}
+DAB = {"of": {"channel": "dab", "above": 0.2}, "min_size": 3}
 JOBS = {
     "mean shift": ("a.tif", SEGMENT | {"output": {"filtered": True}}),
     "Zarr 2": ("a.png", SEGMENT | {"output": {"ome_zarr": "0.4"}}),
@@ -45,6 +48,9 @@ JOBS = {
     "new scale": ("a.tif", {"regions_from": "objects", "objects": {"scale": 200}}),
     "new graph": ("a.tif", {"regions_from": "mean shift", "objects": {"scale": 30}}),
     "instances": ("stack.tif", {"instances": {"of": {"above": 2000}, "diameter": 4, "min_size": 3}}),
+    "zones": ("a.tif", STAINS | {"kmeans": {"clusters": 2, "max_iter": 2}, "instances": DAB, "zones": "zones.json"}),
+    "remeasured": ("a.tif", STAINS | {"regions_from": "mean shift", "objects": {"scale": 30}}),
+    "stains": ("a.png", SEGMENT | {"input": {"stains": "he", "channels": ["eosin"]}, "measure": {"channels": [0]}}),
 }
 
 
@@ -52,6 +58,7 @@ def shrink():
     """Make small images take the road of large ones: many shards, passes, slabs, leaves and groups."""
     omezarr.SHARDS, omezarr.TOP_SIDE = {2: (1, 32, 32), 3: (16, 16, 16)}, 2
     slabs._MOST_SUMS, kmeans._RESIDENT, kmeans._LEAST_GROUP = 400, 0, 500
+    zones.CELLS[2] = (1, 32, 32)
     image_run.reduction_budget = lambda _: 5000  # the hierarchy then starts in shards
     runner.reserve = lambda *_: nullcontext()  # a late task runs inside another, and would wait for it
 
@@ -63,6 +70,7 @@ def write_inputs(folder):
     Picture.fromarray(image).save(folder / "a.png")
     save(folder / "stack.tif", patches(rng, (6, 20, 20), 2, "u2", 0, 4000))
     save(folder / "marks.tif", np.uint8(1) + (image[..., :1] > 128))
+    write_shapes(folder / "zones.json", [shape("a", 3, 2, 40, 30), shape("b", 20, 10, 30, 30)])
 
 
 def config_of(job, inputs, output, seed=0, **compute):
@@ -71,8 +79,8 @@ def config_of(job, inputs, output, seed=0, **compute):
     config = learning_config(inputs / name, output, compute={"chunk": 16, **compute}, **sections)
     if "svm" in config:
         config["svm"] = config["svm"] | {"annotations": str(inputs / "marks.tif"), "samples": 40 - 30 * seed}
-    if "regions_from" in config:
-        config["regions_from"] = str(inputs / config["regions_from"])
+    for key in {"regions_from", "zones"} & set(config):
+        config[key] = str(inputs / config[key])
     for section, key in (
         ("meanshift", "min_size"),
         ("kmeans", "clusters"),

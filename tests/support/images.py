@@ -33,3 +33,13 @@ def spiral(side):
             image[y, x] = 200
             y, x = y + dy, x + dx
     return image
+
+
+def stained(seed, positive=0.4, shape=(48, 64)):
+    """Blue and brown discs on a pale background, and their classes: 1 for background, 2 for blue and 3 for brown."""
+    rng, (y, x) = np.random.default_rng(seed), np.indices(shape)
+    count = (shape[0] // 16) * (shape[1] // 16)
+    is_brown = rng.permutation(np.arange(count) < positive * count).reshape(shape[0] // 16, -1)[y // 16, x // 16]
+    classes = np.where((y % 16 - 8) ** 2 + (x % 16 - 8) ** 2 < 26, 2 + is_brown, 1).astype(np.uint8)
+    colours = np.array([(0, 0, 0), (228, 226, 230), (165, 180, 215), (125, 90, 65)])
+    return np.rint(colours[classes] + rng.normal(0, 2, (*shape, 3))).astype(np.uint8), classes

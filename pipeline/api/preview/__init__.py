@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,16 +22,19 @@ from pipeline.config import Config, load_config
 from pipeline.config.base import expand
 from pipeline.learning.reused import ReusedRegions
 from pipeline.plan import make_plan
+from pipeline.plan.calibrate import calibrated
 from pipeline.results.layers import INSTANCES, LAYERS, REGIONS, Layer
 from pipeline.results.legend import Category, legend
 from pipeline.results.omezarr_reader import LayerReader
 from pipeline.sources import FileSource
+from pipeline.sources.correction import Correction
 from pipeline.sources.image import Image
 from pipeline.stages.runner import temporary_runner
 from pipeline.stages.sequence import run_stages
 
 MOST_PANELS = 64
 _SWEEPABLE = ("meanshift", "objects", "kmeans", "instances", "features", "mask", "input.channels")
+_LEFT_OUT = ("svm", "regions_from", "zones", "measure")
 _SECTIONS = ("meanshift", "objects", "kmeans", "instances")  # in the order of their stages
 
 Sweep = tuple[str, Sequence[Any]]  # a dotted key and its values
@@ -65,23 +69,30 @@ def preview(config: Config, sweeps: Sequence[Sweep] = (), side: int | None = Non
     """Run a crop for every combination of the swept values. Of a batch, the first input is taken."""
     keys = [key for key, _ in sweeps]
     _check_sweeps(sweeps)
-    data = {key: value for key, value in config.resolved().items() if key not in ("svm", "regions_from")}
-    if config.instances and isinstance(config.instances.of, str | int):
+    first = {"path": expand(config.input.path)[0], "time": config.input.time_points(1)[0]}
+    config = config.model_copy(update={"input": config.input.model_copy(update=first)})
+    correction = None
+    if config.svm and config.svm.model and Path(config.inputs["svm.model"]).exists():  # it may be trained only later
+        own = for_one_image(config)
+        correction = calibrated(own, FileSource.of(own, quiet=True)).correction if own.features.calibrate else None
+        config = config.model_copy(update={"input": own.input})
+    data = {key: value for key, value in config.resolved().items() if key not in _LEFT_OUT}
+    data["features"]["calibrate"] = None
+    if config.instances and config.instances.classes:
         del data["instances"]  # they need the SVM
     swept = {key.partition(".")[0] for key in keys}
     layer = _layer_shown(set(data), swept)
     if "objects" in {*data, *swept} and config.regions_from and not config.meanshift:
         data["meanshift"] = ReusedRegions.open(for_one_image(config)).meanshift.model_dump()
-    data["input"] |= {"path": expand(config.input.path)[0], "time": config.input.time_points(1)[0]}
     choices = [list(zip(keys, values, strict=True)) for values in itertools.product(*(v for _, v in sweeps))]
     for later in _SECTIONS[_SECTIONS.index(layer.asked_by or "meanshift") + 1 :]:
         data.pop(later, None)
-    image = FileSource.of(for_one_image(load_config(data, choices[0]))).open()
+    image = FileSource.of(for_one_image(load_config(data, choices[0]))).corrected(correction).open()
     box = choose_crop(image, side)
     fixed = [("input.roi", _roi(image, box)), ("output.filtered", False)]
     configs = [for_one_image(load_config(data, [*choice, *fixed])) for choice in choices]
     with ThreadPoolExecutor(allowed_cores()) as pool:
-        return Preview(image, box, list(pool.map(partial(_panel, layer), configs, choices)))
+        return Preview(image, box, list(pool.map(partial(_panel, layer, correction), configs, choices)))
 
 
 def _layer_shown(sections: set[str], swept: set[str]) -> Layer:
@@ -110,8 +121,8 @@ def _roi(image: Image, box: Box) -> dict[str, list[int]]:
     return {axis: [start, stop] for axis, start, stop in spans if axis in image.info.axes}
 
 
-def _panel(layer: Layer, config: Config, choice: list[tuple[str, Any]]) -> Panel:
-    source = FileSource.of(config, quiet=True)
+def _panel(layer: Layer, correction: Correction | None, config: Config, choice: list[tuple[str, Any]]) -> Panel:
+    source = FileSource.of(config, quiet=True).corrected(correction)
     plan = make_plan(config, source.open(), ThreadExecutor().hardware(config.compute.device))
     with temporary_runner(source, plan, config.compute.device) as runner:
         found = run_stages(runner, config)

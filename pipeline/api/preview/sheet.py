@@ -17,7 +17,7 @@ def contact_sheet(shown: Preview, columns: int) -> PIL.Image.Image:
     z = int(pictures.borders(panels[0].labels).sum(axis=(1, 2)).argmax())
     values = pictures.shown_values(shown.image, shown.box.section(0, shown.box.start[0] + z))[0]
     zoom = max(_SIDE // max(height, width), 1)
-    display = pictures.Display.fit(shown.image.info, [values[panels[0].unmasked[z]]])
+    display = pictures.Display.fit(pictures.shown_info(shown.image), [values[panels[0].unmasked[z]]])
     bare = display.picture(values).resize((width * zoom, height * zoom), PIL.Image.Resampling.NEAREST)
 
     caption = _LINE * (len(panels[0].settings) + 1) + 4

@@ -62,6 +62,7 @@ def main(options: argparse.Namespace) -> None:
         "shape": info.shape[-info.ndim :],
         "channels": info.channels,
         "channel_names": info.channel_names,
+        "added": image.table.added or None,
         "dtype": info.dtype,
         "rgb": info.rgb,
         "alpha": image.alpha is not None,
@@ -85,6 +86,6 @@ def main(options: argparse.Namespace) -> None:
         unit = " (scale and offset, not applied)" if name == "calibration" else ""
         if name in ("pixel_size", "ground_size") and value:
             value, unit = ([side / 1e6 for side in value], " m") if info.transform else (value, " um")
-        if value is None and name in ("ground_size", "calibration", "icc_profile", "series_names"):
+        if value is None and name in ("added", "ground_size", "calibration", "icc_profile", "series_names"):
             continue
         print(f"{name + ':':15}{value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}{unit}")

@@ -1,10 +1,12 @@
 """seamfree run"""
 
 import argparse
+import logging
 import math
 from typing import TYPE_CHECKING, Any
 
 from pipeline.cli.options import add_config_options, config_from
+from pipeline.results.layers import REPORT
 
 if TYPE_CHECKING:
     from pipeline.results.result import Result
@@ -40,6 +42,8 @@ def main(options: argparse.Namespace) -> int:
     if not isinstance(outcome, Batch):
         print(_line(outcome))
         return 0
+    if warned := sum(bool(result.record.warnings) for result in outcome.results.values()):
+        logging.getLogger(__name__).warning("%s shows warnings for %d of the inputs", outcome.path / REPORT, warned)
     failed = f", {len(outcome.failures)} failed: {', '.join(outcome.failures)}" if outcome.failures else ""
     print(f"{outcome.path / SUMMARY}: {len(outcome.results)} done{failed}")
     return 1 if outcome.failures else 0
@@ -50,7 +54,10 @@ def _line(result: "Result") -> str:
     record = result.record
     counts = {"regions": record.regions, "objects": record.objects, "instances": record.instances}
     found = [f"{count:,} {name}" for name, count in counts.items() if count is not None]
+    if record.largest_region_share is not None:
+        found[0] += f" (the largest has {100 * record.largest_region_share:.3g}% of the pixels)"
     found += [f"{len(record.kmeans.centers)} clusters"] if record.kmeans else []
     found += [f"{len(record.svm.classes)} classes"] if record.svm else []
+    found += [f"{record.zones:,} zones"] if record.zones is not None else []
     megapixels, seconds = math.prod(record.image.shape) / 1e6, record.seconds["total"]
     return f"{result.path}: {', '.join(found)}; {megapixels:,.1f} Mpx in {seconds:.1f} s on {record.device}"

@@ -21,11 +21,15 @@ def main(options: argparse.Namespace) -> None:
     config = config_from(options)
     from pipeline.api.train import train
     from pipeline.results.layers import MODEL
+    from pipeline.results.record import SvmSettings
 
     svm = train(config, options.overwrite)["svm"]
     print(f"{config.output.path}/{MODEL}: {len(svm['classes'])} classes, {svm['support_vectors']:,} support vectors")
+    if svm["tried"]:
+        print(f"it took {SvmSettings(**svm['settings']).describe()}")
     if svm["held_out"]:
-        print(f"accuracy {svm['accuracy']:.3f} on held-out {svm['held_out']}; F1, then pixels as predicted:")
+        print(f"accuracy {svm['accuracy']:.3f} on held-out {svm['held_out']} of the annotations; new images may differ")
+        print("F1, then pixels as predicted:")
         width = max(map(len, svm["classes"]))
         for (name, f1), row in zip(svm["f1"].items(), svm["confusion"], strict=True):
             print(f"  {name:{width}}  {'    -' if f1 is None else f'{f1:.3f}'}", *(f"{count:7,}" for count in row))

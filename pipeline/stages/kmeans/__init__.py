@@ -12,6 +12,7 @@ of sets.
 
 import math
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,6 +29,7 @@ from pipeline.stages.fitting import in_pieces
 from pipeline.stages.kmeans.histogram import add_colours, count_colours, make_look_up, read_look_up
 from pipeline.stages.kmeans.lloyd import fit_centres
 from pipeline.stages.kmeans.points import (
+    ReadPointSet,
     cluster_dtype,
     features_of,
     nearest_clusters,
@@ -44,30 +46,46 @@ _LEAST_GROUP = 2**22  # pixels in a group of chunks
 _MOST_GROUPS = 512
 
 
+class Points(NamedTuple):
+    """The point sets of one image, ready to be read."""
+
+    read: ReadPointSet
+    groups: list[range]
+    resident: bool  # whether they are few enough to stay on one device
+
+
 def cluster_pixels(runner: StageRunner, config: KMeansConfig) -> KMeansRecord:
     """Fit the centres to the pixels, and write the clusters layer."""
-    chunks = runner.context.plan.chunks
-    groups = _groups(len(chunks), ceil_div(_LEAST_GROUP, math.prod(chunks.cell)))
-    if _by_colour(runner.context):
-        runner.note_reused(sum(len(groups[index]) for index in runner.finished("colours")))
-        pixels = partial(_pixels_of, runner.context, groups)
-        runner.complete("colours", partial(count_colours, groups=groups), len(groups), pixels)
-        runner.complete("points", partial(add_colours, groups=len(groups)), 1)
-        found = fit_centres(runner, config, read_stored, [range(1)], resident=True)
+    found = fit_centres(runner, config, *pixel_points(runner))
+    if by_colour(runner.context):
         runner.complete("look-up", make_look_up, 1)
-    else:
-        runner.note_reused(len(chunks) if 0 in runner.finished("centres") else 0)
-        resident = len(chunks) == 1 or _few_enough(runner, math.prod(chunks.shape))
-        found = fit_centres(runner, config, read_chunk, groups, resident)
     paint(runner, CLUSTERS, cluster_dtype(config.clusters).name, _read_clusters, tally_of(found))
     return found
 
 
 def cluster_rows(runner: StageRunner, config: KMeansConfig, parts: list[StoredFile], rows: int) -> KMeansRecord:
     """Fit the centres to the rows of a table."""
+    return fit_centres(runner, config, *row_points(runner, config, parts, rows))
+
+
+def pixel_points(runner: StageRunner) -> Points:
+    """The pixels as point sets."""
+    chunks = runner.context.plan.chunks
+    groups = in_groups(len(chunks), ceil_div(_LEAST_GROUP, math.prod(chunks.cell)))
+    if not by_colour(runner.context):
+        runner.note_reused(len(chunks) if 0 in runner.finished("centres") else 0)
+        return Points(read_chunk, groups, len(chunks) == 1 or few_enough(runner, math.prod(chunks.shape)))
+    runner.note_reused(sum(len(groups[index]) for index in runner.finished("colours")))
+    pixels = partial(_pixels_of, runner.context, groups)
+    runner.complete("colours", partial(count_colours, groups=groups), len(groups), pixels)
+    runner.complete("points", partial(add_colours, groups=len(groups)), 1)
+    return Points(read_stored, [range(1)], resident=True)
+
+
+def row_points(runner: StageRunner, config: KMeansConfig, parts: list[StoredFile], rows: int) -> Points:
+    """The rows of a table as point sets."""
     runner.complete("points", partial(store_rows, parts=parts, features=config.features), len(parts))
-    resident = len(parts) == 1 or _few_enough(runner, rows)
-    return fit_centres(runner, config, read_stored, _groups(len(parts), 1), resident)
+    return Points(read_stored, in_groups(len(parts), 1), len(parts) == 1 or few_enough(runner, rows))
 
 
 def tally_of(found: KMeansRecord) -> Tally:
@@ -79,7 +97,7 @@ def _read_clusters(context: TaskContext, block: Box) -> ReadBox:
     """A reader of the pixels' clusters within a block."""
     image, chunks, backend = context.source.open(), context.plan.chunks, get_backend(context.device)
     centres = context.scratch.open("centres")["centres"]
-    table = read_look_up(context) if _by_colour(context) else None
+    table = read_look_up(context) if by_colour(context) else None
 
     def label(box: Box) -> np.ndarray:
         if table is not None:
@@ -94,11 +112,13 @@ def _read_clusters(context: TaskContext, block: Box) -> ReadBox:
     return assembler(block, 1, cluster_dtype(len(centres)).name, ((box, labels[None]) for box, labels in labelled))
 
 
-def _by_colour(context: TaskContext) -> bool:
+def by_colour(context: TaskContext) -> bool:
+    """Whether the image's pixels are counted in a histogram."""
     return colours.fits(context.plan.image.channels, context.plan.image.dtype)
 
 
-def _few_enough(runner: StageRunner, points: int) -> bool:
+def few_enough(runner: StageRunner, points: int) -> bool:
+    """Whether so many points can stay on one device."""
     memory, features = (
         runner.executor.hardware(runner.context.device).device.memory,
         points * runner.context.plan.image.channels,
@@ -106,7 +126,8 @@ def _few_enough(runner: StageRunner, points: int) -> bool:
     return features <= (min(_RESIDENT * _RESIDENT_ON_GPU, memory // 48) if memory else _RESIDENT)
 
 
-def _groups(count: int, least: int) -> list[range]:
+def in_groups(count: int, least: int) -> list[range]:
+    """Point sets in the groups that tasks take."""
     size = max(least, ceil_div(count, _MOST_GROUPS))
     return [range(start, min(start + size, count)) for start in range(0, count, size)]
 

@@ -1,5 +1,7 @@
 """The tasks of k-means over pixels of up to three bytes, whose points are the distinct colours with their counts."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from pipeline.algorithms import colours
@@ -19,10 +21,20 @@ def count_colours(context: TaskContext, index: int, groups: list[range]) -> None
 
 def add_colours(context: TaskContext, _: int, groups: int) -> None:
     """A task: add the histograms into one point set."""
+    pieces = (context.scratch.open("colours", index) for index in range(groups))
+    _store_points(context, ((piece["codes"], piece["counts"]) for piece in pieces))
+
+
+def add_images(context: TaskContext, _: int, images: list[TaskContext]) -> None:
+    """A task: add the point sets of several images into one."""
+    pieces = (each.scratch.open("points") for each in images)
+    _store_points(context, ((piece["numbers"], piece["weights"]) for piece in pieces))
+
+
+def _store_points(context: TaskContext, histograms: Iterable[tuple[np.ndarray, np.ndarray]]) -> None:
     image, histogram = context.plan.image, np.zeros(colours.CODES, np.int64)
-    for index in range(groups):
-        stored = context.scratch.open("colours", index)
-        histogram[stored["codes"]] += stored["counts"]
+    for codes, counts in histograms:
+        histogram[codes] += counts
     codes, backend = np.flatnonzero(histogram != 0), get_backend(context.device)
     with backend.stream():
         features = backend.to_host(features_of(context, backend, colours.decode(codes, image.channels, image.dtype)))

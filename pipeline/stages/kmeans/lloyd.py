@@ -3,7 +3,7 @@
 import functools
 import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -20,7 +20,7 @@ from pipeline.base.progress import Progress
 from pipeline.config.learning import KMeansConfig
 from pipeline.results.record import KMeansRecord, real_sizes
 from pipeline.stages.fitting import in_pieces
-from pipeline.stages.kmeans.points import ReadPointSet, fixed_point, read_box, read_chunk
+from pipeline.stages.kmeans.points import BatchSets, ReadPointSet, fixed_point, read_box, read_chunk, renumbered
 from pipeline.stages.runner import StageRunner, TaskContext
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def fit_centres(
     stored, fixed = context.scratch.open("centres"), fixed_point(context)
     table, moves, last_move = stored["table"], fitted.facts[0]["moves"], fitted.facts[0]["last_move"]
     if used := np.count_nonzero(table[:, 0]):
-        if used < len(table):
+        if used < len(table) and not context.plan.centres:
             log.warning("only %d of the %d clusters have pixels: lower kmeans.clusters", used, len(table))
         if 0 < config.max_iter == moves and (
             moves < 2 or last_move >= STEPS / 10
@@ -76,11 +76,17 @@ def _fold_group(
         with backend.stream():
             return step(backend, load())
 
-    if read is not read_chunk:
-        return functools.reduce(combine, (result(read(context, backend, index)) for index in group))
-    boxes = map(context.plan.chunks.box, group)
-    pieces = (piece for box in boxes for piece in in_pieces(lambda box: result(read_box(context, backend, box)), box))
-    return functools.reduce(combine, (outcome for _, outcome in pieces))
+    def results(index: int) -> Iterator[Any]:
+        if (read.read if isinstance(read, BatchSets) else read) is not read_chunk:
+            yield result(read(context, backend, index))
+            return
+        own, chunk, before = read.locate(index) if isinstance(read, BatchSets) else (context, index, 0)
+        pieces = in_pieces(
+            lambda box: result(renumbered(read_box(own, backend, box), before)), own.plan.chunks.box(chunk)
+        )
+        yield from (outcome for _, outcome in pieces)
+
+    return functools.reduce(combine, itertools.chain.from_iterable(map(results, group)))
 
 
 def _fit_resident(context: TaskContext, _: int, config: KMeansConfig, read: ReadPointSet, sets: int) -> None:
@@ -97,6 +103,16 @@ def _fit_resident(context: TaskContext, _: int, config: KMeansConfig, read: Read
 
 def _fit(context: TaskContext, config: KMeansConfig, fold: Fold) -> None:
     """Leave the final centres as piece 0 of the key `centres`, and on the way those after pass n as piece n."""
+    if shared := context.plan.centres:
+        centres, moves, last_move = np.array(shared.steps, np.int64), shared.moves, shared.last_move
+    else:
+        centres, moves, last_move = _iterate(context, config, fold)
+    arrays = {"centres": centres, "table": kmeans.tally(fold, centres)}
+    context.scratch.write("centres", 0, arrays, moves=moves, last_move=last_move)
+
+
+def _iterate(context: TaskContext, config: KMeansConfig, fold: Fold) -> tuple[np.ndarray, int, int]:
+    """The final centres, the number of passes that moved one, and how far the last of those did."""
     centres, moves, last_move = _last_pass(context) or (_first_centres(context, config, fold), 0, 0)
     with Progress("k-means", config.max_iter - moves, "pass") as progress:
         for moved in itertools.islice(kmeans.lloyd(fold, centres), config.max_iter - moves):
@@ -105,8 +121,7 @@ def _fit(context: TaskContext, config: KMeansConfig, fold: Fold) -> None:
             progress.advance(1)
     if not config.centres:
         centres = kmeans.dark_to_light(centres, kmeans.tally(fold, centres), context.plan.scaling.space == "luv")
-    arrays = {"centres": centres, "table": kmeans.tally(fold, centres)}
-    context.scratch.write("centres", 0, arrays, moves=moves, last_move=last_move)
+    return centres, moves, last_move
 
 
 def _last_pass(context: TaskContext) -> tuple[np.ndarray, int, int] | None:

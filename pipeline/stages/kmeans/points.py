@@ -1,6 +1,8 @@
 """The point sets of k-means: how a task reads one, and gives its points their clusters."""
 
+import bisect
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -69,6 +71,35 @@ def read_stored(context: TaskContext, backend: Backend, index: int) -> Callable[
     stored = context.scratch.open("points", index)
     features, weights = stored["features"], stored["weights"]
     return lambda: PointSet(backend.to_device(features), backend.to_device(weights), lambda: stored["numbers"])
+
+
+@dataclass(frozen=True)
+class BatchSets:
+    """The point sets of several images in a row, as a `ReadPointSet`. Each list has an item for each image."""
+
+    contexts: list[TaskContext]
+    read: ReadPointSet
+    firsts: list[int]  # its first set
+    before: list[int]  # the points of earlier images, which keep its points' numbers apart from theirs
+
+    def __call__(self, _: TaskContext, backend: Backend, index: int) -> Callable[[], PointSet]:
+        context, own, before = self.locate(index)
+        return renumbered(self.read(context, backend, own), before)
+
+    def locate(self, index: int) -> tuple[TaskContext, int, int]:
+        """The image of a set, the set's index there, and the points before that image."""
+        image = bisect.bisect(self.firsts, index) - 1
+        return self.contexts[image], index - self.firsts[image], self.before[image]
+
+
+def renumbered(load: Callable[[], PointSet], before: int) -> Callable[[], PointSet]:
+    """A point set whose numbers are higher by `before`."""
+
+    def loaded() -> PointSet:
+        points = load()
+        return replace(points, numbers=lambda: points.numbers() + before)
+
+    return loaded
 
 
 def store_rows(context: TaskContext, index: int, parts: list[StoredFile], features: Sequence[str]) -> None:

@@ -1,0 +1,150 @@
+"""An image's channels by number and name: the file's own, and after them the stains and the derived channels.
+
+An added channel is computed from a pixel's own values in float64, in a fixed order, and rounded to float32.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, reduce
+from graphlib import CycleError, TopologicalSorter
+
+import numpy as np
+
+from pipeline.algorithms.logarithms import optical_densities
+from pipeline.base.errors import UserError
+from pipeline.config.channels import stain_vectors, unmixing
+from pipeline.config.formulas import Formula, Operation, names_in, parse_formula
+from pipeline.config.input import Selection
+from pipeline.sources.raster import Raster
+
+_BLOCK = 2**16  # pixels that are computed at once, so that their floats stay in the processor's cache
+_RGB = ("red", "green", "blue")
+_OPERATIONS: dict[str, Callable[..., np.ndarray]] = {
+    "+": np.add,
+    "-": np.subtract,
+    "*": np.multiply,
+    "/": lambda a, b: np.divide(a, np.where(b == 0, np.nan, b)),
+    "power": lambda a, power: reduce(np.multiply, [a] * int(power)),
+    "sqrt": np.sqrt,
+    "abs": np.abs,
+    "min": np.minimum,
+    "max": np.maximum,
+}
+
+
+class ChannelTable:
+    """All channels of an image. `stored` counts the file's own, and `dtype` is their type."""
+
+    def __init__(self, raster: Raster, selection: Selection, stored: int, dtype: np.dtype) -> None:
+        self._image, self._selection, self.stored, self._dtype = raster.name, selection, stored, dtype
+        self.is_rgb = stored == 3 and dtype == np.uint8 if raster.rgb is None else raster.rgb
+        self._own = raster.channel_names if len(raster.channel_names) == stored and any(raster.channel_names) else ()
+        self._stains, derived = stain_vectors(selection.stains), dict(sorted((selection.derive or {}).items()))
+        self.added = [*self._stains, *derived]  # their names
+        self.has_stains = bool(self._stains)
+        for name in self.added:
+            if [*self._own, *self.added].count(name) > 1:
+                key = "input.derive" if name in derived else "input.stains"
+                raise UserError(f"{key} adds {name!r}, but {raster.name} already has a channel of that name")
+        colours = stored - (raster.alpha == 3)
+        if self._stains and (colours != 3 or dtype not in (np.uint8, np.uint16)):
+            raise UserError(
+                f"input.stains needs red, green and blue of 8 or 16 bits, but {raster.name} has {stored} channels "
+                f"of {dtype}"
+            )
+        self._formulas = {self.index("input.derive", name): parse_formula(text) for name, text in derived.items()}
+        self._needs = {self.index("input.stains", name): [0, 1, 2] for name in self._stains}
+        for name, (channel, formula) in zip(derived, self._formulas.items(), strict=True):
+            self._needs[channel] = [self.index(f"input.derive.{name}", each) for each in names_in(formula)]
+        try:
+            TopologicalSorter(self._needs).prepare()
+        except CycleError as error:
+            raise UserError(f"input.derive.{self.name(error.args[1][0])} is defined by itself") from None
+
+    def index(self, key: str, channel: int | str) -> int:
+        """The number of a channel that the config key `key` gives by number or name. Added ones go by name alone."""
+        text = str(channel)
+        is_index = text.isdecimal() and int(text) < self.stored
+        if text in self._own and (isinstance(channel, str) or not is_index):  # YAML reads the name 488 as a number
+            return self._own.index(text)
+        if text in self.added:
+            return self.stored + self.added.index(text)
+        if text.removeprefix("c").isdecimal() and int(text.removeprefix("c")) < self.stored:
+            return int(text.removeprefix("c"))
+        if self.is_rgb and text in _RGB:
+            return _RGB.index(text)
+        named = f", named {', '.join(self._own)}" if self._own else ""
+        if not self._own and not text.isdecimal():
+            named = f" with no names: call them c0{', c1 and so on' if self.stored > 1 else ''}"
+        added = f"; the added ones are {', '.join(self.added)}" if self.added else ""
+        raise UserError(f"{key} holds {channel!r}, but {self._image} has {self.stored} channels{named}{added}")
+
+    def name(self, channel: int) -> str:
+        """A channel's name. One that has none is c0, c1 and so on."""
+        if channel >= self.stored:
+            return self.added[channel - self.stored]
+        return (self._own and self._own[channel]) or f"c{channel}"
+
+    def label(self, channel: int) -> str:
+        """A channel for a message: one of the file's by its number, and an added one by its name."""
+        return str(channel) if channel < self.stored else self.name(channel)
+
+    def names(self, channels: Sequence[int]) -> tuple[str, ...] | None:
+        """The names of some channels, or None if neither the file nor the config names any."""
+        if max(channels) >= self.stored:
+            return tuple(map(self.name, channels))
+        return tuple(self._own[channel] for channel in channels) if self._own else None
+
+    def dtype(self, channels: Sequence[int]) -> np.dtype:
+        """The type that holds some channels together."""
+        own = [self._dtype] if min(channels) < self.stored else []
+        return np.result_type(*own, np.float32) if max(channels) >= self.stored else self._dtype
+
+    def used_by(self, channels: Sequence[int]) -> list[int]:
+        """Some channels and all that they are computed from, each after those that it needs."""
+        found: dict[int, None] = {}
+
+        def visit(channel: int) -> None:
+            if channel not in found:
+                for each in self._needs.get(channel, ()):
+                    visit(each)
+                found[channel] = None
+
+        for channel in channels:
+            visit(channel)
+        return list(found)
+
+    def sources(self, channels: list[int]) -> list[int]:
+        """The file's channels that must be read for some channels."""
+        return channels if max(channels) < self.stored else [c for c in self.used_by(channels) if c < self.stored]
+
+    def compute(self, values: np.ndarray, sources: list[int], channels: list[int], out: np.ndarray) -> None:
+        """Fill `out` with some channels, from the `values` of their sources. Both are channel last.
+
+        A division by zero, and the root of a negative number, give NaN.
+        """
+        rows, results = values.reshape(-1, len(sources)), out.reshape(-1, len(channels))
+        steps = [channel for channel in self.used_by(channels) if channel >= self.stored]
+        with np.errstate(all="ignore"):
+            for start in range(0, len(rows), _BLOCK):
+                known = dict(zip(sources, rows[start : start + _BLOCK].T, strict=True))
+                for channel in steps:
+                    if channel in self._formulas:
+                        known[channel] = self._evaluate(self._formulas[channel], known)
+                    else:
+                        red, green, blue = self._stain_tables[channel - self.stored]
+                        known[channel] = red.take(known[0]) + green.take(known[1]) + blue.take(known[2])
+                for column, channel in enumerate(channels):
+                    results[start : start + _BLOCK, column] = known[channel]
+
+    def _evaluate(self, formula: Formula, known: dict[int, np.ndarray]) -> np.ndarray:
+        if isinstance(formula, Operation):
+            return _OPERATIONS[formula.name](*(self._evaluate(argument, known) for argument in formula.arguments))
+        return np.asarray(known[self.index("input.derive", formula)] if isinstance(formula, str) else formula, float)
+
+    @cached_property
+    def _stain_tables(self) -> np.ndarray:
+        """As (stain, colour, value): what a value of that colour adds to that stain."""
+        top = np.iinfo(self._dtype).max
+        whites = np.broadcast_to(self._selection.white or top, 3)
+        densities = np.array([optical_densities(white, top + 1) for white in whites])
+        return np.array(unmixing(list(self._stains.values())))[..., None] * densities

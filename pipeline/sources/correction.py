@@ -1,0 +1,125 @@
+"""An image's colours in a few numbers, and the correction that brings them to those of other images.
+
+In RGB they are the background's colour and the optical density of the strong stain. A correction then sets the white
+balance, and multiplies all densities by one factor, which keeps each stain's hue. Other channels are stretched
+linearly, each from its own low and high value.
+"""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from pipeline.algorithms.logarithms import exp10, log10, optical_densities
+
+_MOST_GAIN = 4.0  # an image with next to no stain would have its noise amplified
+_STEPS = 2**16  # in an optical density of 1; as integers, densities add up exactly
+_BACKGROUND, _STAINED = 0.06, 0.1  # shares of the highest density: background lies below one, and stain above the other
+
+
+@dataclass(frozen=True)
+class Colours:
+    """The colours of some of a file's channels."""
+
+    low: tuple[float, ...]  # each channel's 1st percentile; 0 in RGB
+    high: tuple[float, ...]  # its 99th; in RGB, its mean in the background
+    density: float | None = None  # in RGB, the 90th percentile of the stained pixels' optical density
+
+    @classmethod
+    def of_channels(cls, values: np.ndarray) -> "Colours":
+        """From a sample of (pixel, channel)."""
+        low, high = np.percentile(values, [1, 99], axis=0, method="lower").astype(float).tolist()
+        return cls(tuple(low), tuple(high))
+
+    @classmethod
+    def of_rgb(cls, values: np.ndarray, everywhere: np.ndarray) -> "Colours":
+        """From samples of (pixel, colour). `everywhere` ignores the `mask` key, which may leave out the background."""
+        high = cls.of_channels(everywhere).high
+        highest = max(np.percentile(_densities(values, high), 99.9, method="lower"), 0)
+        background = everywhere[_densities(everywhere, high) <= _BACKGROUND * highest]
+        if len(background):
+            high = tuple((background.sum(axis=0, dtype=np.int64) / len(background)).tolist())
+        densities = _densities(values, high)
+        stained = densities[densities > _STAINED * np.percentile(densities, 99.9, method="lower")]
+        density = int(np.percentile(stained, 90, method="lower")) if len(stained) else 0
+        return cls((0.0,) * 3, tuple(max(white, 1.0) for white in high), max(density / (3 * _STEPS), 0.01))
+
+    @classmethod
+    def pooled(cls, images: Sequence["Colours"]) -> "Colours":
+        """Those of several images together, in any order.
+
+        The background is their median. The signal is their upper quartile, since some may lack a stain altogether.
+        """
+
+        def upper_quartile(values: Sequence[float]) -> float:
+            return sorted(values)[3 * len(values) // 4]
+
+        lows, highs = (list(zip(*(getattr(each, end) for each in images), strict=True)) for end in ("low", "high"))
+        low = tuple(map(statistics.median, lows))
+        if images[0].density is None:
+            return cls(low, tuple(map(upper_quartile, highs)))
+        return cls(low, tuple(map(statistics.median, highs)), upper_quartile([each.density or 0 for each in images]))
+
+    def is_like(self, other: "Colours") -> bool:
+        """Whether both are of the same kind of channels."""
+        return (len(self.low), self.density is None) == (len(other.low), other.density is None)
+
+    @property
+    def is_valid(self) -> bool:
+        """Whether the numbers make sense, as those from a file may not."""
+        if len(self.low) != len(self.high) or not np.isfinite([*self.low, *self.high, self.density or 0]).all():
+            return False
+        return self.density is None or (len(self.high) == 3 and min(*self.high, self.density) > 0)
+
+
+@dataclass(frozen=True)
+class Correction:
+    """What turns the `found` colours of some of a file's channels into the `wanted` ones."""
+
+    channels: tuple[int, ...]
+    found: Colours
+    wanted: Colours
+
+    @property
+    def gain(self) -> float:
+        """The factor on optical densities."""
+        return min(max((self.wanted.density or 1) / (self.found.density or 1), 1 / _MOST_GAIN), _MOST_GAIN)
+
+    def apply(self, values: np.ndarray, channels: list[int], out: np.ndarray) -> None:
+        """Fill `out` with corrected values of the same type. Both are (z, y, x, channel), and hold `channels`."""
+        for column, channel in enumerate(channels):
+            plane = values[..., column]
+            if channel not in self.channels:
+                out[..., column] = plane
+            elif values.dtype in (np.uint8, np.uint16):
+                out[..., column] = _table(self, channel, values.dtype)[plane]
+            else:
+                out[..., column] = self.corrected(plane, channel)
+
+    def corrected(self, values: np.ndarray, channel: int) -> np.ndarray:
+        """The corrected values of one channel. Integers are rounded, and clipped to their type."""
+        at, found, wanted = self.channels.index(channel), self.found, self.wanted
+        with np.errstate(all="ignore"):  # masked pixels may hold anything
+            if found.density is not None:
+                moved = wanted.high[at] * exp10(self.gain * log10(np.maximum(values, 0.5) / found.high[at]))
+            else:
+                old, new = found.high[at] - found.low[at], wanted.high[at] - wanted.low[at]
+                moved = (values.astype(float) - found.low[at]) * (new / old if old and new else 1) + wanted.low[at]
+            if values.dtype.kind != "f":
+                limits = np.iinfo(values.dtype)
+                moved = np.floor(moved + 0.5).clip(limits.min, min(float(limits.max), 2.0**63 - 1024))
+            return moved.astype(values.dtype)
+
+
+@lru_cache(maxsize=1024)
+def _table(correction: Correction, channel: int, dtype: np.dtype) -> np.ndarray:
+    return correction.corrected(np.arange(np.iinfo(dtype).max + 1).astype(dtype), channel)
+
+
+def _densities(rgb: np.ndarray, white: Sequence[float]) -> np.ndarray:
+    """The sum of each pixel's three optical densities, in steps."""
+    tables = (optical_densities(max(each, 1), np.iinfo(rgb.dtype).max + 1) for each in white)
+    red, green, blue = (np.rint(table * _STEPS).astype(np.int64) for table in tables)
+    return red[rgb[:, 0]] + green[rgb[:, 1]] + blue[rgb[:, 2]]
