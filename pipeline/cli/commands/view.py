@@ -1,0 +1,48 @@
+"""seamfree view"""
+
+import argparse
+import logging
+import socket
+import time
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+log = logging.getLogger(__name__)
+
+PORT = 8750
+
+
+def _port(text: str) -> int:
+    if not (text.isdecimal() and int(text) < 2**16):
+        raise argparse.ArgumentTypeError("should be a number from 0 to 65535")
+    return int(text)
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "view",
+        help="see a result in the browser, correct it, and train again",
+        description="Serve a page on this machine that shows a result over its input. Ctrl-C stops it.",
+    )
+    parser.add_argument("result", type=Path, metavar="RESULT", help="the output folder of a run, or of a batch")
+    parser.add_argument("--port", type=_port, default=PORT, metavar="N", help=f"{PORT}; if it is in use, any free one")
+    parser.add_argument("--no-browser", action="store_true", help="only print the address")
+    parser.add_argument("--annotations", metavar="FILE", help="the GeoJSON file to draw in; by default beside RESULT")
+    parser.add_argument("--input", metavar="PATH", help="where the run's input is now, if it has moved")
+    parser.set_defaults(main=main)
+
+
+def main(options: argparse.Namespace) -> None:
+    from pipeline.viewer.catalog import Catalog
+    from pipeline.viewer.server import HOST, browser_on, serve
+
+    with serve(Catalog(options.result, options.annotations, options.input), options.port) as address:
+        print(address, flush=True)
+        port = urlsplit(address).port
+        log.info("from another machine, first run: ssh -N -L %d:%s:%d %s", port, HOST, port, socket.gethostname())
+        log.info("Ctrl-C stops the viewer")
+        with nullcontext() if options.no_browser else browser_on(address):
+            while True:
+                time.sleep(3600)

@@ -1,0 +1,38 @@
+"""The memory that the server keeps between requests, for all results together."""
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import cachetools
+import numpy as np
+
+from pipeline.algorithms.features import Pixels
+
+
+def _size(value: np.ndarray | Pixels) -> int:
+    arrays = (value.values, value.valid) if isinstance(value, Pixels) else (value,)
+    return 1024 + sum(array.nbytes for array in arrays if array is not None)
+
+
+class Cache:
+    """Arrays by key, up to a number of bytes. The least recently used are dropped first."""
+
+    def __init__(self, size: int) -> None:
+        self._items: cachetools.LRUCache = cachetools.LRUCache(size, _size)
+        self._lock = threading.Condition()
+        once = cachetools.cached(self._items, key=lambda key, _: key, condition=self._lock)
+        self._get = once(lambda _, make: make())
+
+    def get(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """The value of a key, which `make` gives if it is absent. Other threads that need it meanwhile wait."""
+        return self._get(key, make)
+
+    def find(self, key: Hashable) -> Any:
+        """The value of a key, or None."""
+        with self._lock:
+            return self._items.get(key)
+
+
+READ = Cache(256 * 2**20)  # what one read gives again
+REDUCED = Cache(160 * 2**20)  # what took many reads
