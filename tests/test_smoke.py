@@ -3,8 +3,11 @@
 import hashlib
 import importlib.util
 import json
+import re
 import subprocess
 import sys
+from urllib.parse import quote, urljoin
+from urllib.request import ProxyHandler, build_opener
 
 import numpy as np
 import pytest
@@ -17,6 +20,23 @@ from pipeline.base.extras import EXTRAS, missing_modules
 def seamfree(folder, *arguments):
     done = subprocess.run([sys.executable, "-m", "pipeline", *arguments], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def check_viewer(folder):
+    """Fetch the viewer's page, each file that it names or imports, and a tile."""
+    line, opener = [sys.executable, "-m", "pipeline", "view", "out", "--no-browser"], build_opener(ProxyHandler({}))
+    with subprocess.Popen([*line, "--port", "0"], cwd=folder, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            address = server.stdout.readline().strip()
+            files = [address]
+            for url in files:
+                named = re.findall(r'(?:(?:src|href)="(?=/)|from "(?=\./))([^"]+)"', opener.open(url).read().decode())
+                files += {urljoin(url, name) for name in named} - set(files)
+            assert {"leaflet.js", "layout.css", "drawing.js"} <= {url.rpartition("/")[2] for url in files}
+            tile = quote(json.dumps({"plane": 0, "zoom": 0, "row": 0, "column": 0, "layer": "classes"}))
+            assert opener.open(urljoin(files[1], f"../results/0/overlay?with={tile}")).read().startswith(b"\x89PNG")
+        finally:
+            server.terminate()
 
 
 def test_a_job_on_two_workers_gives_the_kept_labels_and_exports(tmp_path):
@@ -41,6 +61,7 @@ def test_a_job_on_two_workers_gives_the_kept_labels_and_exports(tmp_path):
     assert np.mean((result.classes[:] == 2) == (image[..., 0] > 128)) > 0.9
     seamfree(tmp_path, "export", "out", "--to", "regions.geojson")
     assert len(json.loads((tmp_path / "regions.geojson").read_bytes())["features"]) == result.summary["regions"]
+    check_viewer(tmp_path)
 
 
 @pytest.mark.parametrize("extra", ["opencl", "geo", "slides", "microscopy"])

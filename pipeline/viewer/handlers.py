@@ -15,7 +15,6 @@ from tornado.web import Application, HTTPError
 from xstatic.pkg import leaflet
 
 from pipeline.base.errors import RunError, UserError
-from pipeline.base.machine import allowed_cores
 from pipeline.viewer.access import Guarded
 from pipeline.viewer.catalog import Catalog
 from pipeline.viewer.requests import REQUESTS, Add, Draft, Request, Thumbnail, Train
@@ -25,7 +24,7 @@ _TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _FILES = {path.name: path for path in _STATIC.iterdir() if path.suffix in _TYPES}
 _FILES |= {name: Path(leaflet.BASE_DIR, name) for name in ("leaflet.js", "leaflet.css")}
 
-_READING = ThreadPoolExecutor(min(allowed_cores() + 1, 6), "read")  # a browser makes six requests at once
+_READING = ThreadPoolExecutor(4, "read")
 _EDITING = ThreadPoolExecutor(1, "edit")  # one thread, so that changes keep their order
 _TRAINING = ThreadPoolExecutor(1, "train")
 

@@ -1,5 +1,6 @@
 """The input at any zoom. Where its own pyramid lacks the level, that is averaged in the background."""
 
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -10,7 +11,6 @@ from functools import partial
 import numpy as np
 
 from pipeline.algorithms.features import Pixels
-from pipeline.base.machine import allowed_cores
 from pipeline.sources.image import Image
 from pipeline.viewer.cache import READ, REDUCED
 from pipeline.viewer.windows import Footprint, Placement, Window
@@ -19,7 +19,7 @@ MOST_READ = 1280**2  # pixels of the file for one window, while the page waits
 _MOST_FOR_THUMBNAIL = 4096**2
 _MOST_SAMPLES = 4  # along each side of a screen pixel
 _PATIENCE = 3.0  # seconds; work on a window stops when the page has not asked for it in this time
-_BACKGROUND = ThreadPoolExecutor(min(max(allowed_cores() // 2, 1), 4), "reduce")
+_BACKGROUND = ThreadPoolExecutor(min(max((os.cpu_count() or 1) // 2, 1), 4), "reduce")
 
 Channels = tuple[int, ...]
 
@@ -42,12 +42,12 @@ class Pyramid:
         for level in self.levels:
             level.raster.close()
 
-    def _is_quick(self, window: Window, most: int = MOST_READ) -> bool:
-        """Whether the file has a level from which a window takes at most so many pixels."""
+    def _is_quick(self, window: Window, most: int | None = None) -> bool:
+        """Whether the file has a level from which a window takes at most so many pixels, or `MOST_READ`."""
         if (under := self.placement.under(window)) is None:
             return True
         finer = np.divide(self.placement.sides, Placement.of(self._level_for(window).info).sides)
-        return bool(under.box.size * finer[1] * finer[2] <= most)
+        return bool(under.box.size * finer[1] * finer[2] <= (most or MOST_READ))
 
     def thumbnail(self, window: Window, channels: Channels) -> Pixels | None:
         """The pixels of a window, or None if they would take long."""
