@@ -8,6 +8,7 @@ import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,11 @@ from pipeline.base.files import atomic_path
 from pipeline.base.guard import Guard
 from pipeline.config import load_config
 from pipeline.results.inputs import Inputs
+from pipeline.results.layers import CLASSES
+from pipeline.results.legend import legend
 from pipeline.results.result import Result
 from pipeline.sources import is_shapes
+from pipeline.viewer.painting import as_hex
 from pipeline.viewer.shapes import Feature, Shape, check_coordinates, collection_for, shapes_in
 
 MOST_BYTES = 2**24  # of a file that the page edits
@@ -137,7 +141,9 @@ class AnnotationFile:
             self._note = f"The run's annotations are left out: {error}"
             return []
         self._note = f"It starts as a copy of {path}"
-        return [shape for shape in shapes if shape and shape.name is not None]
+        colours = {each.name: as_hex(each.colour) for each in legend(self._result.record, CLASSES).values()}
+        classified = (shape for shape in shapes if shape and shape.name is not None)
+        return [replace(shape, colour=colours.get(str(shape.name), shape.colour)) for shape in classified]
 
 
 def _apply(entries: _Entries, change: _Change) -> None:

@@ -83,11 +83,7 @@ class OpenResult:
             "sides": place.sides,
             "whole": {"start": whole.start.tolist(), "stop": whole.stop.tolist()},
             "planes": [place.planes[0], place.planes[-1]],
-            "unit": unit
-            and {
-                "name": unit.length,
-                "sides": [side / size for side, size in zip(unit.sides, record.image.downsample, strict=True)],
-            },
+            "unit": unit and {"name": unit.length, "pixel": unit.sides[-1] / place.sides[-1]},
             "pictures": pictures.available,
             "means_of": pictures.means_of,
             "channels": list(map(dataclasses.asdict, pictures.channels.values())),

@@ -87,7 +87,7 @@ class Pictures:
 
     def contrast(self, number: int, view: Window) -> dict[str, float]:
         """A contrast that suits one channel, from a few windows that are spread over a view."""
-        step = min(view.step, 2 * self.input.levels[-1].info.downsample[-1]) if self.input else view.step
+        step = self.input.quick_step(view) if self.input else view.step
         sides = [max(round(side * view.step / step), 1) for side in (view.height, view.width)]
         height, width = (min(side, TILE) for side in sides)
         tops, lefts = (np.linspace(0, max(side - TILE, 0), min(math.ceil(side / TILE), _SAMPLES)) for side in sides)

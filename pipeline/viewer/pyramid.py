@@ -18,7 +18,7 @@ from pipeline.viewer.windows import Footprint, Placement, Window
 MOST_READ = 1280**2  # pixels of the file for one window, while the page waits
 _MOST_FOR_THUMBNAIL = 4096**2
 _MOST_SAMPLES = 4  # along each side of a screen pixel
-_PATIENCE = 3.0  # seconds; work on a window stops when the page has not asked for it in this time
+_PATIENCE = 2.0  # seconds; work on a window stops when the page has not asked for it in this time
 _BACKGROUND = ThreadPoolExecutor(min(max((os.cpu_count() or 1) // 2, 1), 4), "reduce")
 
 Channels = tuple[int, ...]
@@ -49,6 +49,10 @@ class Pyramid:
         finer = np.divide(self.placement.sides, Placement.of(self._level_for(window).info).sides)
         return bool(under.box.size * finer[1] * finer[2] <= (most or MOST_READ))
 
+    def quick_step(self, window: Window) -> float:
+        """The step of a window, or a finer one at which no tile takes long."""
+        return min(window.step, 2 * self._level_for(window).info.downsample[-1])
+
     def thumbnail(self, window: Window, channels: Channels) -> Pixels | None:
         """The pixels of a window, or None if they would take long."""
         return self._read(window, channels) if self._is_quick(window, _MOST_FOR_THUMBNAIL) else None
@@ -72,7 +76,7 @@ class Pyramid:
         """Reduce a window while it is wanted. After an error the job stays listed, so that `read` can report it."""
 
         def go_on() -> None:
-            if time.monotonic() - self._asked[job] > _PATIENCE or not threading.main_thread().is_alive():
+            if time.monotonic() - self._asked[job] > _PATIENCE:
                 raise _AbandonedError
 
         with suppress(_AbandonedError):

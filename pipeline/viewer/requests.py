@@ -5,12 +5,13 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field, FiniteFloat
 
-from pipeline.base.limits import MAX_CHANNELS
 from pipeline.viewer import painting
 from pipeline.viewer.opened import OpenResult
 from pipeline.viewer.overlays import Style
 from pipeline.viewer.pictures import Picture
 from pipeline.viewer.windows import TILE, Window
+
+MOST_SHOWN = 64  # channels at once
 
 Index = Annotated[int, Field(ge=-(2**32), le=2**32)]
 Coordinate = Annotated[float, Field(ge=-(2**40), le=2**40)]
@@ -64,7 +65,7 @@ class PictureTile(_Tile):
     """A tile of the picture. A page that has shown its draft asks again without `draft`."""
 
     picture: Picture
-    displays: Annotated[list[painting.Display], Field(max_length=MAX_CHANNELS)]
+    displays: Annotated[list[painting.Display], Field(max_length=MOST_SHOWN)]
     draft: bool = True
 
     def answer(self, opened: OpenResult) -> bytes | Draft:
@@ -117,7 +118,7 @@ class Point(Request):
     y: Coordinate
     x: Coordinate
     scale: FiniteFloat | None = None
-    channels: Annotated[list[int], Field(max_length=MAX_CHANNELS)] = []
+    channels: Annotated[list[int], Field(max_length=MOST_SHOWN)] = []
 
     def answer(self, opened: OpenResult) -> dict[str, Any]:
         return opened.inspector.at(self.plane, self.y, self.x, self.scale, self.channels)

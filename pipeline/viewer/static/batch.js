@@ -10,8 +10,14 @@ function card(row) {
     const why = element("p", { className: "warning" }, row.error || "It ended after the viewer started.");
     return element("li", {}, blank("No result"), element("div", { className: "text" }, title, why));
   }
-  const counts = ["regions", "objects", "instances"].filter((key) => row[key]).map((key) => `${number(+row[key])} ${key}`);
-  const facts = element("p", { className: "dim" }, [...counts, `${(+row.seconds).toFixed(1)} s on ${row.device}`].join(" · "));
+  const counts = ["regions", "objects", "instances"]
+    .filter((key) => row[key])
+    .map((key) => `${number(+row[key])} ${key}`);
+  const facts = element(
+    "p",
+    { className: "dim" },
+    [...counts, `${(+row.seconds).toFixed(1)} s on ${row.device}`].join(" · "),
+  );
   const picture = element("img", { className: "thumbnail", alt: "", loading: "lazy" });
   picture.onerror = () => picture.replaceWith(blank("No picture"));
   picture.src = resultApi(row.number).url("thumbnail");

@@ -4,7 +4,18 @@ import { recall, remember } from "./address.js";
 import { $, element, name, notify, swatch, text } from "./dom.js";
 import { listKey } from "./keys.js";
 
-const COLOURS = ["#e69f00", "#56b4e9", "#009e73", "#f0e442", "#0072b2", "#d55e00", "#cc79a7", "#9b6bff", "#8bd346", "#ff5c8a"];
+const COLOURS = [
+  "#e69f00",
+  "#56b4e9",
+  "#009e73",
+  "#f0e442",
+  "#0072b2",
+  "#d55e00",
+  "#cc79a7",
+  "#9b6bff",
+  "#8bd346",
+  "#ff5c8a",
+];
 const MOST_CLASSES = 32;
 
 export function addClasses({ map, about }) {

@@ -31,7 +31,9 @@ export function addCorrection(view, layers) {
   let changes = Promise.resolve();
 
   function draw() {
-    const here = (file?.shapes ?? []).filter(({ plane }) => plane === null || plane === view.plane || view.about.shape.length < 3);
+    const here = (file?.shapes ?? []).filter(
+      ({ plane }) => plane === null || plane === view.plane || view.about.shape.length < 3,
+    );
     drawn.clearLayers();
     for (const shape of here) {
       drawn.addLayer(shapeLayer(shape, classes.colourOf(shape.name), () => change("delete", { id: shape.id })));

@@ -26,7 +26,8 @@ export function swatch(colour) {
 /** A row of buttons, of which one is pressed. `captions` is by value. Its `choose` presses one. */
 export function choice(captions, value, onchange) {
   const group = element("div", { className: "choice" });
-  const mark = (chosen) => [...group.children].forEach((each) => each.setAttribute("aria-pressed", each.value === chosen));
+  const mark = (chosen) =>
+    [...group.children].forEach((each) => each.setAttribute("aria-pressed", each.value === chosen));
   group.choose = (chosen) => {
     mark(chosen);
     onchange(chosen);
@@ -56,5 +57,8 @@ export const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 /** A number for reading, with all its digits before the point. Text stays as it is. */
 export function number(value) {
   if (typeof value !== "number") return String(value);
-  return value.toLocaleString("en", Math.abs(value) < 100 ? { maximumSignificantDigits: 4 } : { maximumFractionDigits: 1 });
+  return value.toLocaleString(
+    "en",
+    Math.abs(value) < 100 ? { maximumSignificantDigits: 4 } : { maximumFractionDigits: 1 },
+  );
 }

@@ -26,11 +26,18 @@ export function addDrawing(view, classes, save) {
   function finish() {
     if (!line) return;
     const [finished, name] = [line, classes.current()];
-    const corners = L.LineUtil.simplify(line.getLatLngs().map((place) => map.project(place)), 0.5);
-    const points = corners.map((corner) => map.unproject(corner)).map(({ lat, lng }) => [+lng.toFixed(2), +lat.toFixed(2)]);
+    const corners = L.LineUtil.simplify(
+      line.getLatLngs().map((place) => map.project(place)),
+      0.5,
+    );
+    const points = corners
+      .map((corner) => map.unproject(corner))
+      .map(({ lat, lng }) => [+lng.toFixed(2), +lat.toFixed(2)]);
     line = null;
     cancel();
-    save({ kind: view.tool, points, plane: view.plane, name, colour: classes.colourOf(name) }).then(() => finished.remove());
+    save({ kind: view.tool, points, plane: view.plane, name, colour: classes.colourOf(name) }).then(() =>
+      finished.remove(),
+    );
   }
 
   $("#map").addEventListener("pointerdown", (event) => {

@@ -11,7 +11,11 @@ function fold(title, pairs, open) {
 }
 
 function category(found) {
-  const line = row(swatch(found.colour), name(found.category), text("dim", found.name === "trained" ? "new" : found.name));
+  const line = row(
+    swatch(found.colour),
+    name(found.category),
+    text("dim", found.name === "trained" ? "new" : found.name),
+  );
   line.classList.add("category");
   return line;
 }
@@ -19,7 +23,11 @@ function category(found) {
 export function addInspector(view, layers) {
   const [panel, { map }] = [$("#inspector"), view];
   let point, chosen;
-  const highlight = tileLayer(view, "overlay", () => chosen, { bounds: boundsOf(view.about), className: "overlay", zIndex: 9 });
+  const highlight = tileLayer(view, "overlay", () => chosen, {
+    bounds: boundsOf(view.about),
+    className: "overlay",
+    zIndex: 9,
+  });
 
   function close() {
     point = null;
@@ -39,7 +47,10 @@ export function addInspector(view, layers) {
     const answer = await view.api.get("point", asked);
     if (asked !== point) return;
     const rank = (found) => Number(layers.get(found.name).shown);
-    const rows = answer.layers.filter((found) => found.row).reverse().sort((a, b) => rank(b) - rank(a));
+    const rows = answer.layers
+      .filter((found) => found.row)
+      .reverse()
+      .sort((a, b) => rank(b) - rank(a));
     const folds = rows.map((found, at) => {
       const scale = found.name === "objects" ? ` at scale ${number(asked.scale)}` : "";
       const made = fold(`${capital(found.noun)} ${number(found.label)}${scale}`, found.row, at === 0);

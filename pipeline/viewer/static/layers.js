@@ -42,9 +42,25 @@ class Overlay {
     this.legend = element("div", { className: "legend" });
     this.faded = element("p", { className: "dim" }, "Zoom in to see the outlines.");
     const rows = [this.styles, row(text("caption", "Opacity"), this.slider), facts.scales && this.scaleControl()];
-    this.details = element("div", { className: "details" }, ...rows, facts.legend.length > 0 && this.legend, this.faded);
-    const parts = [this.box, name(facts.title ?? capital(facts.name)), this.count, facts.colour && swatch(facts.colour)];
-    return element("div", { id: `layer-${facts.name}` }, element("label", { className: "row" }, ...parts), this.details);
+    this.details = element(
+      "div",
+      { className: "details" },
+      ...rows,
+      facts.legend.length > 0 && this.legend,
+      this.faded,
+    );
+    const parts = [
+      this.box,
+      name(facts.title ?? capital(facts.name)),
+      this.count,
+      facts.colour && swatch(facts.colour),
+    ];
+    return element(
+      "div",
+      { id: `layer-${facts.name}` },
+      element("label", { className: "row" }, ...parts),
+      this.details,
+    );
   }
 
   scaleControl() {
@@ -54,7 +70,10 @@ class Overlay {
     const output = element("output");
     const reset = element("button", { className: "quiet dim" }, `Back to the run's ${number(stored)}`);
     const show = (scale) => {
-      slider.value = Math.max(facts.scales.findLastIndex((each) => each.scale <= scale), 0);
+      slider.value = Math.max(
+        facts.scales.findLastIndex((each) => each.scale <= scale),
+        0,
+      );
       view.scale = Object.assign(facts, facts.scales[slider.value]).scale;
       output.value = number(view.scale);
       reset.hidden = view.scale === stored;
@@ -102,7 +121,9 @@ class Overlay {
 export function addLayers(view) {
   const names = view.about.layers.map((facts) => facts.name);
   const first = FIRST_SHOWN.find((each) => names.includes(each));
-  const layers = new Map(view.about.layers.map((facts) => [facts.name, new Overlay(view, facts, facts.name === first)]));
+  const layers = new Map(
+    view.about.layers.map((facts) => [facts.name, new Overlay(view, facts, facts.name === first)]),
+  );
   $("#layers").append(...[...layers.values()].map((layer) => layer.element));
   listKey("O", "Hide or show all overlays", ["o"], () => $("#map").classList.toggle("bare"));
   return layers;

@@ -34,7 +34,11 @@ export function createView(about, api) {
     move();
     map.options.zoomSnap = 1;
   }
-  const fitting = { paddingTopLeft: [16, about.shape.length > 2 ? 58 : 16], paddingBottomRight: [16, 16], animate: false };
+  const fitting = {
+    paddingTopLeft: [16, about.shape.length > 2 ? 58 : 16],
+    paddingBottomRight: [16, 16],
+    animate: false,
+  };
   const fit = () => betweenZooms(() => map.fitBounds(bounds, fitting));
   const zoomIn = () => map.setZoom(Math.floor(map.getZoom()) + 1);
   const zoomOut = () => map.setZoom(Math.ceil(map.getZoom()) - 1);

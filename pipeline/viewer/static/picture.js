@@ -11,7 +11,9 @@ const CAPTIONS = { input: "Input", means: "Mean colours", filtered: "Filtered" }
 function recallChannels(channels) {
   if (recall("channels") === null) return;
   for (const channel of channels) channel.shown = false;
-  for (const [number, colour, low, high] of recall("channels").split(",").map((each) => each.split(":"))) {
+  for (const [number, colour, low, high] of recall("channels")
+    .split(",")
+    .map((each) => each.split(":"))) {
     const channel = channels.find((each) => String(each.number) === number);
     if (channel && /^[0-9a-f]{6}$/.test(colour) && Number.isFinite(high - low)) {
       Object.assign(channel, { shown: true, colour: `#${colour}`, low: +low, high: +high });
@@ -29,7 +31,8 @@ function overview({ about: { start, stop }, plane }) {
 /** Add the controls of a channel. Returns a function that finds its contrast, if it is shown and has none. */
 function channelControls(view, channel, changed) {
   const ends = Object.entries({ low: "Black", high: "Full" }).map(([end, caption]) => {
-    const oninput = ({ target }) => Number.isFinite(target.valueAsNumber) && set({ [end]: target.valueAsNumber }, target);
+    const oninput = ({ target }) =>
+      Number.isFinite(target.valueAsNumber) && set({ [end]: target.valueAsNumber }, target);
     const inputs = ["range", "number"].map((type) =>
       element("input", { type, step: "any", oninput, "aria-label": `${caption} of ${channel.name}` }),
     );
@@ -42,7 +45,10 @@ function channelControls(view, channel, changed) {
     const digits = Math.min(Math.max(2 - Math.floor(Math.log10(channel.most - channel.least)), 0), 20);
     for (const { end, inputs } of ends) {
       if (source?.type !== "number") channel[end] = +channel[end].toFixed(digits);
-      Object.assign(inputs[0], { min: Math.min(channel.least, channel.low), max: Math.max(channel.most, channel.high) });
+      Object.assign(inputs[0], {
+        min: Math.min(channel.least, channel.low),
+        max: Math.max(channel.most, channel.high),
+      });
       inputs.filter((input) => input !== source).forEach((input) => (input.value = channel[end]));
     }
     changed();
@@ -77,16 +83,23 @@ function channelControls(view, channel, changed) {
 export async function addPicture(view) {
   const { about, map } = view;
   if (about.missing) {
-    const instead = about.means_of ? `The ${about.means_of} are drawn in their mean colours.` : "Only the layers are drawn.";
+    const instead = about.means_of
+      ? `The ${about.means_of} are drawn in their mean colours.`
+      : "Only the layers are drawn.";
     const advice = "If it has moved, start the viewer with --input PATH.";
-    Object.assign($("#missing"), { hidden: false, textContent: `The input is not shown: ${about.missing}. ${instead} ${advice}` });
+    Object.assign($("#missing"), {
+      hidden: false,
+      textContent: `The input is not shown: ${about.missing}. ${instead} ${advice}`,
+    });
   }
   if (!about.pictures.length) return;
 
   let picture = about.pictures.includes(recall("picture")) ? recall("picture") : about.pictures[0];
   const shown = () => about.channels.filter((channel) => channel.shown && channel.most !== undefined);
   const displays = () => shown().map(({ number, colour, low, high }) => [number, colour, low, high]);
-  const layer = tileLayer(view, "picture", () => ({ picture, displays: displays() }), { bounds: boundsOf(about.whole) });
+  const layer = tileLayer(view, "picture", () => ({ picture, displays: displays() }), {
+    bounds: boundsOf(about.whole),
+  });
   function changed() {
     view.channels = shown().map((channel) => channel.number);
     if (!map.hasLayer(layer)) return;

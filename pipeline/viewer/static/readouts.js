@@ -6,7 +6,19 @@ import { listKey } from "./keys.js";
 import { boundsOf } from "./map.js";
 
 // Each unit, with its size in that of the result
-const UNITS = { um: [["nm", 1e-3], ["µm", 1], ["mm", 1e3], ["m", 1e6]], m: [["cm", 0.01], ["m", 1], ["km", 1e3]] };
+const UNITS = {
+  um: [
+    ["nm", 1e-3],
+    ["µm", 1],
+    ["mm", 1e3],
+    ["m", 1e6],
+  ],
+  m: [
+    ["cm", 0.01],
+    ["m", 1],
+    ["km", 1e3],
+  ],
+};
 const LONGEST_BAR = 140; // screen pixels
 
 function withUnit(length, unit) {
@@ -18,12 +30,13 @@ function withUnit(length, unit) {
 export function addReadouts({ map, about: { unit } }) {
   function update() {
     const magnification = 2 ** map.getZoom();
-    const perPixel = (unit?.sides.at(-1) ?? 1) / magnification;
+    const perPixel = (unit?.pixel ?? 1) / magnification;
     const power = 10 ** Math.floor(Math.log10(LONGEST_BAR * perPixel));
     const length = power * [5, 2, 1].find((digit) => digit * power <= 1.001 * LONGEST_BAR * perPixel);
     $("#scale-bar span").textContent = withUnit(length, unit);
     $("#scale-bar div").style.width = `${length / perPixel}px`;
-    $("#magnification").textContent = `${number(magnification < 0.1 ? +(100 * magnification).toPrecision(2) : Math.round(100 * magnification))}%`;
+    $("#magnification").textContent =
+      `${number(magnification < 0.1 ? +(100 * magnification).toPrecision(2) : Math.round(100 * magnification))}%`;
   }
   map.on("zoomend", update);
   update();
@@ -59,8 +72,14 @@ export function addLocator({ map, about, api }) {
     const shown = map.getBounds();
     $("#locator").hidden = !picture.naturalWidth || shown.pad(0.25).contains(boundsOf(about));
     const [across, down] = [(x) => `${(100 * x) / (right - left)}%`, (y) => `${(100 * y) / (bottom - top)}%`];
-    Object.assign(frame.style, { left: across(shown.getWest() - left), width: across(shown.getEast() - shown.getWest()) });
-    Object.assign(frame.style, { top: down(shown.getSouth() - top), height: down(shown.getNorth() - shown.getSouth()) });
+    Object.assign(frame.style, {
+      left: across(shown.getWest() - left),
+      width: across(shown.getEast() - shown.getWest()),
+    });
+    Object.assign(frame.style, {
+      top: down(shown.getSouth() - top),
+      height: down(shown.getNorth() - shown.getSouth()),
+    });
   }
   picture.onload = update;
   picture.src = api.url("thumbnail");

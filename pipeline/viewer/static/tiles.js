@@ -30,7 +30,7 @@ class Tile {
     loading.add(this);
     showProgress();
     try {
-      for (let shown, drafted; shown !== this.url() && !this.aborter.signal.aborted; ) {
+      for (let shown, drafted; shown !== this.url() && !this.aborter.signal.aborted;) {
         const url = this.url();
         const isDraft = await this.paint(url === drafted ? this.url({ draft: false }) : url, url !== drafted);
         [shown, drafted] = isDraft ? [null, url] : [url, null];

@@ -7,8 +7,16 @@ import { showTrained } from "./layers.js";
 import { boundsOf } from "./map.js";
 
 function scoreOf({ score: { accuracy, f1 }, legend }) {
-  if (accuracy === null) return [element("p", { className: "dim" }, "A score needs two classes with two shapes each, on pixels that are not masked.")];
-  const line = (each) => row(swatch(each.colour), name(each.name), text("dim", `F1 ${f1[each.name]?.toFixed(2) ?? "–"}`));
+  if (accuracy === null)
+    return [
+      element(
+        "p",
+        { className: "dim" },
+        "A score needs two classes with two shapes each, on pixels that are not masked.",
+      ),
+    ];
+  const line = (each) =>
+    row(swatch(each.colour), name(each.name), text("dim", `F1 ${f1[each.name]?.toFixed(2) ?? "–"}`));
   return [row(element("strong", {}, percent(accuracy)), text("dim", "right on held-out shapes")), ...legend.map(line)];
 }
 
