@@ -59,5 +59,7 @@ def contrast(samples: list[Pixels]) -> dict[str, float]:
     """From samples of one channel, the values to show as black and as full colour, and the least and the most."""
     values = np.concatenate([each.values[each.valid].reshape(-1) for each in samples]).astype(float)
     least, low, high, most = np.percentile(values, [0, 0.5, 99.8, 100]).tolist() if len(values) else [0.0] * 4
-    most = most if most > low else low + max(abs(low), 1)
+    if most == low:  # nearly all values are one, which is then shown as bright unless it is 0
+        least = low = min(least, low - abs(low))
+        most = most if most > low else 1.0
     return {"least": least, "low": low, "high": high if high > low else most, "most": most}
