@@ -13,12 +13,17 @@ from pipeline.base.machine import allowed_cores, allowed_memory
 GROUPS = {
     "command": ("command.rows", True, 1),
     "stack": ("command.stack_rows", True, 1),
+    "stages": ("jobs.stage_rows", True, 1),
+    "inputs": ("jobs.input_rows", True, 4),
+    "batches": ("jobs.batch_rows", True, 1),
+    "exports": ("exports.rows", True, 1),
     "kernels": ("kernels.rows", True, 1),
     "cpu": ("cpu.peer_rows", False, 1),
     "scaling": ("cpu.scaling_rows", False, 8),
     "learning": ("learning.gpu_rows", True, 1),
     "learning-cpu": ("learning.cpu_rows", False, 1),
     "nuclei": ("learning.nuclei_rows", False, 1),
+    "classifiers": ("classifiers.rows", False, 1),
     "objects": ("objects.quality_rows", False, 1),
     "objects-cpu": ("objects.cpu_rows", False, 1),
     "objects-gpu": ("objects.gpu_rows", True, 1),
@@ -26,6 +31,7 @@ GROUPS = {
     "instances": ("instances.rows", False, 1),
     "masks": ("masks.rows", False, 1),
     "reduction": ("reduction.rows", False, 1),
+    "viewer": ("viewer.rows", False, 1),
     "startup": ("startup.rows", False, 1),
 }
 

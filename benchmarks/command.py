@@ -8,17 +8,18 @@ import numpy as np
 import tifffile
 
 import pipeline
-from benchmarks.common import Row, crop_of, fresh_run, run_command, side_for, write_mosaic
+from benchmarks.common import Row, at_most, crop_of, fresh_run, run_command, side_for, write_mosaic
 from benchmarks.kernels import stack_of
 
 
-def _check(image: Path, result: pipeline.Result, folder: Path) -> None:
-    """The table covers every pixel once, and round a corner of four chunks the regions are those of the CPU."""
+def _check(image: Path, result: pipeline.Result, folder: Path, corner: int) -> None:
+    """The table covers every pixel once, and around a corner of four chunks the regions are those of the CPU."""
     table = result.table.to_table(columns=["size"])
     if len(table) != result.summary["regions"] or table["size"].to_numpy().sum() != result.regions.size:
         raise AssertionError("the table does not add up to the image")
-    run_command(image, folder / "cpu", "compute.device=cpu", "input.roi={y: [3584, 4608], x: [3584, 4608]}")
-    ours, theirs = result.regions[3840:4352, 3840:4352], pipeline.Result(folder / "cpu").regions[256:768, 256:768]
+    around, middle = [corner - 512, corner + 512], slice(corner - 256, corner + 256)
+    run_command(image, folder / "cpu", "compute.device=cpu", f"input.roi={{y: {around}, x: {around}}}")
+    ours, theirs = result.regions[middle, middle], pipeline.Result(folder / "cpu").regions[256:768, 256:768]
     if not all(np.array_equal(np.diff(ours, axis=axis) == 0, np.diff(theirs, axis=axis) == 0) for axis in (0, 1)):
         raise AssertionError("the GPU's regions differ from the CPU's")
 
@@ -30,16 +31,16 @@ def rows(slide: Path) -> Iterator[Row]:
         image, output = folder / "mosaic.tif", folder / "out"
         fresh_run(slide, output, "cuda")  # fills the kernel caches
         timed = fresh_run(slide, output, "cuda")
-        yield Row("whole command, the slide itself", f"{timed.wall:.1f} s")
+        yield at_most("whole command, the slide itself", timed.wall, 2.5)
 
         side = side_for(4e9)
         write_mosaic(image, crop, side)
         runs = sorted((fresh_run(image, output, "cuda") for _ in range(3)), key=lambda run: run.wall)
-        _check(image, pipeline.Result(output), folder)
+        _check(image, pipeline.Result(output), folder, 4096)
         middle = runs[1]
         rate, spread = side**2 / middle.wall / 1e6, f"{runs[0].wall:.1f} to {runs[-1].wall:.1f}"
         yield Row(
-            "whole command, 4 gigapixels", f"{rate:.0f} Mpx/s: {middle.wall:.1f} s ({spread})", "200 Mpx/s", rate >= 200
+            "whole command, 4 gigapixels", f"{rate:.0f} Mpx/s: {middle.wall:.1f} s ({spread})", "350 Mpx/s", rate >= 350
         )
         yield Row("its seconds", middle.breakdown)
 
@@ -49,6 +50,8 @@ def rows(slide: Path) -> Iterator[Row]:
             )
             for pixels in (1e9, 1e10)
         )
+        _check(image, pipeline.Result(output), folder, side_for(1e10) // 4096 * 4096 - 4096)
+        yield at_most("whole command, 10 gigapixels", large.wall, 22)
         time, memory = large.wall / small.wall, large.peak_bytes / small.peak_bytes
         result = f"{time:.1f} times the time ({small.wall:.1f} s, {large.wall:.1f} s), "
         result += f"{memory:.2f} times the memory ({small.peak_bytes / 1e9:.1f} GB, {large.peak_bytes / 1e9:.1f} GB)"

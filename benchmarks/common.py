@@ -25,6 +25,7 @@ import tifffile
 ROOT = Path(__file__).parents[1]
 TILE = 256
 JPEG_QUALITY = 90
+NO_MEAN_SHIFT = "no mean shift"
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,11 @@ class Row:
     result: str
     target: str = ""
     reached: bool | None = None  # None where there is no target, or a peer is missing
+
+
+def at_most(measure: str, value: float, most: float, unit: str = "s") -> Row:
+    """The row of a time, or of a ratio to the default job's."""
+    return Row(measure, f"{value:.3g} {unit}", f"{most:.3g} {unit}", value <= most)
 
 
 def crop_of(slide: Path) -> np.ndarray:
@@ -90,7 +96,7 @@ class Timed:
     wall: float
     cpu: float
     peak_bytes: int  # summed PSS; 0 unless it was watched
-    summary: dict[str, Any]  # run.json
+    summary: dict[str, Any]  # run.json; empty for a batch
 
     @property
     def breakdown(self) -> str:
@@ -100,9 +106,19 @@ class Timed:
 
 
 def run_command(image: Path, output: Path, *settings: str, watch_memory: bool = False) -> Timed:
-    """Run configs/slide.yaml on an image in a new process. `settings` are KEY=VALUE."""
-    line = [sys.executable, "-m", "pipeline", "run", str(ROOT / "configs" / "slide.yaml"), "--overwrite"]
-    line += ["--input", str(image), "--output", str(output), *(f"--set={setting}" for setting in settings)]
+    """Run configs/slide.yaml on an image in a new process. `settings` are KEY=VALUE, or `NO_MEAN_SHIFT`."""
+    with tempfile.NamedTemporaryFile(suffix=".yaml", buffering=0) as empty:
+        empty.write(b"{}")
+        config = empty.name if NO_MEAN_SHIFT in settings else str(ROOT / "configs" / "slide.yaml")
+        line = ["run", config, "--overwrite", "--input", str(image), "--output", str(output)]
+        line += [f"--set={setting}" for setting in settings if setting != NO_MEAN_SHIFT]
+        times = time_command(*line, watch_memory=watch_memory)
+    return Timed(*times, json.loads(summary.read_bytes()) if (summary := output / "run.json").exists() else {})
+
+
+def time_command(*arguments: str, watch_memory: bool = False) -> tuple[float, float, int]:
+    """The wall time, CPU time and peak memory of a command in a new process."""
+    line = [sys.executable, "-m", "pipeline", *arguments]
     before, started, peak = _children_cpu(), time.perf_counter(), 0
     with tempfile.TemporaryFile("w+") as log, subprocess.Popen(line, stdout=log, stderr=log) as process:
         while watch_memory and process.poll() is None:
@@ -114,8 +130,7 @@ def run_command(image: Path, output: Path, *settings: str, watch_memory: bool = 
         if process.wait():
             log.seek(0)
             raise RuntimeError(f"{' '.join(line)} failed:\n{log.read()}")
-    wall = time.perf_counter() - started
-    return Timed(wall, _children_cpu() - before, peak, json.loads((output / "run.json").read_bytes()))
+    return time.perf_counter() - started, _children_cpu() - before, peak
 
 
 def fresh_run(image: Path, output: Path, device: str, *settings: str, watch_memory: bool = False) -> Timed:

@@ -56,7 +56,7 @@ def peer_rows(slide: Path) -> Iterator[Row]:
         rate = 8192**2 / run_command(image, folder / "out", "compute.device=cpu", "compute.threads=1").cpu / 1e6
         yield Row("whole command, one CPU thread, 8192²", f"{rate:.2f} Mpx per CPU second")
         for peer, seconds, least in (
-            ("EDISON", _edison_seconds(corner, folder), 20),
+            ("EDISON", _edison_seconds(corner, folder), 33),
             ("OpenCV", _opencv_seconds(corner), 1),
         ):
             if seconds is None:

@@ -120,7 +120,7 @@ def rows(slide: Path) -> Iterator[Row]:
     cuda, crop = get_backend("cuda"), crop_of(slide)
     tissue = slide_case(crop)
     cases = [
-        ("filter, 4096²", tissue, 1000, 2.5),
+        ("filter, 4096²", tissue, 1500, 2.5),
         ("3-D filter, 256³, one 16-bit channel, radius 4", stack_case(crop), 0, 2),
         ("10-band filter, 4096²", bands_case(crop), 0, 2),
     ]
@@ -136,7 +136,7 @@ def rows(slide: Path) -> Iterator[Row]:
         if case is tissue:
             yield _opencl_row(case, seconds, filtered)
     rate = tissue.box.size / time_regions(cuda, tissue) / 1e6
-    yield Row("links, labels and sums, 4096²", f"{rate:,.0f} Mpx/s", "1,000 Mpx/s", rate >= 1000)
+    yield Row("links, labels and sums, 4096²", f"{rate:,.0f} Mpx/s", "2,500 Mpx/s", rate >= 2500)
 
 
 def _opencl_row(case: Case, cuda_seconds: float, expected: np.ndarray) -> Row:

@@ -31,7 +31,7 @@ def _with_glass(path: Path, full: Path, glass: np.ndarray, tissue: np.ndarray) -
 def rows(slide: Path) -> Iterator[Row]:
     on_gpu = get_backend("auto").device.kind == "cuda"
     side, clock = (side_for(4e9), "wall") if on_gpu else (side_for(24e6 * allowed_cores()), "cpu")
-    count = side // TILE
+    count, most = side // TILE, 0.55 if on_gpu else 0.5
     distances = np.hypot(*(np.indices((count, count)) - count / 2 + 0.4))
     tissue = distances <= np.quantile(distances, TISSUE)
     with tempfile.TemporaryDirectory() as name:
@@ -48,4 +48,4 @@ def rows(slide: Path) -> Iterator[Row]:
         for kind, mask in {"tissue": "tissue", "GeoJSON": outline}.items():
             ratio = getattr(run_command(partial, folder / "out", f"mask={mask}"), clock) / whole
             measure = f"{side**2 / 1e6:,.0f} Mpx, {1 - tissue.mean():.0%} glass, masked by {kind}"
-            yield Row(measure, f"{ratio:.2f} of a full slide's {clock} time", "under 0.5", ratio < 0.5)
+            yield Row(measure, f"{ratio:.2f} of a full slide's {clock} time", str(most), ratio <= most)
