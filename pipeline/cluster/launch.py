@@ -4,12 +4,15 @@ import os
 import subprocess
 import sys
 from abc import ABC, abstractmethod
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 from pipeline.base.errors import RunError, SetupError
+from pipeline.base.machine import allowed_cores
 from pipeline.cluster.node_spec import Contact, NodeSpec
-from pipeline.cluster.resources import JobRequest, plan_workers
+from pipeline.cluster.resources import THREADS_ON_A_GPU, JobRequest, plan_workers
 from pipeline.cluster.roster import Roster
 from pipeline.config.compute import ClusterConfig, ComputeConfig
 
@@ -25,6 +28,8 @@ NODE_ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
 }
+
+_early: list["subprocess.Popen[bytes]"] = []  # a node that waits for its spec
 
 
 class NoWorkersError(Exception):
@@ -73,18 +78,11 @@ class ProcessLauncher(Launcher):
 
     def __init__(self, prefix: list[str], node_spec: NodeSpec, nodes: int = 1, remote: bool = True) -> None:
         super().__init__(node_spec, nodes, remote)
-        self._command = [*prefix, sys.executable, "-P", "-m", NODE]
+        self._prefix = prefix
         self._process: subprocess.Popen[bytes] | None = None
 
     def prepare(self) -> None:
-        environment = NODE_ENVIRONMENT | dict(os.environ, PYTHONPATH=import_path())
-        try:
-            # In a session of its own, it gets no Ctrl-C from the terminal: this process decides when it ends.
-            self._process = subprocess.Popen(
-                self._command, stdin=subprocess.PIPE, stdout=2, env=environment, bufsize=0, start_new_session=True
-            )
-        except OSError as error:
-            raise SetupError(f"cannot run {self._command[0]}, which cluster.kind needs: {error.strerror}") from error
+        self._process = _early.pop() if _early and not self._prefix else _start_node(self._prefix)
         self._send(self.node_spec.line())
 
     def start(self, contact: Contact) -> None:
@@ -114,6 +112,38 @@ class ProcessLauncher(Launcher):
                 self._process.terminate()
 
 
+def _start_node(prefix: list[str]) -> "subprocess.Popen[bytes]":
+    command, environment = (
+        [*prefix, sys.executable, "-P", "-m", NODE],
+        NODE_ENVIRONMENT | dict(os.environ, PYTHONPATH=import_path()),
+    )
+    try:
+        # In a session of its own, it gets no Ctrl-C from the terminal: this process decides when it ends.
+        return subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=2, env=environment, bufsize=0, start_new_session=True
+        )
+    except OSError as error:
+        raise SetupError(f"cannot run {command[0]}, which cluster.kind needs: {error.strerror}") from error
+
+
+@contextmanager
+def early_node(compute: ComputeConfig, cluster: ClusterConfig) -> Iterator[None]:
+    """Start a local node before the image is open, where a large one would need it. Its imports take two seconds."""
+    may_use_cuda = compute.device in ("auto", "cuda") and find_spec("cupy") is not None
+    if cluster.kind == "local" and may_use_cuda and allowed_cores() >= 2 * THREADS_ON_A_GPU and hasattr(os, "fork"):
+        _early.append(_start_node([]))
+    try:
+        yield
+    finally:
+        _drop_early_node()
+
+
+def _drop_early_node() -> None:
+    while _early:
+        with _early.pop() as process:
+            process.kill()
+
+
 def import_path() -> str:
     """The PYTHONPATH with which a node imports the same copy of this package, whether installed or a checkout."""
     home = Path(__file__).parents[2]
@@ -130,6 +160,7 @@ def choose_launcher(compute: ComputeConfig, cluster: ClusterConfig, large: bool)
     if cluster.kind == "local":
         slots = plan_workers(compute, large)
         if (len(slots) == 1 and slots[0].default_device) or not hasattr(os, "fork"):
+            _drop_early_node()
             return None
         return ProcessLauncher([], NodeSpec(compute=compute, large=large, slots=tuple(slots)), remote=False)
     if cluster.kind == "allocation":

@@ -1,8 +1,8 @@
 """A node: the process that starts one machine's workers. Run as `python -m pipeline.cluster.node [NODE_SPEC]`.
 
-It reads its `NodeSpec` from the file, or from standard input, and imports the modules that tasks need. Then it reads
-the scheduler's `Contact`, forks the workers, and restarts any that crashes. It ends when all its workers have ended,
-or when standard input closes.
+It imports the modules that tasks need. Then it reads its `NodeSpec` and the scheduler's `Contact` from the file, or
+from standard input, forks the workers, and restarts any that crashes. It ends when all its workers have ended, or when
+standard input closes.
 """
 
 import asyncio
@@ -53,18 +53,20 @@ def _skip_blas() -> None:
 
 def main() -> int:
     gc.disable()  # garbage collection would slow the imports
+    for module in PRELOADED:
+        import_module(module)
+    _skip_blas()
     from_file = len(sys.argv) > 1
     lines = iter(read_spec_file(Path(sys.argv[1])) if from_file else sys.stdin.buffer)
-    node_spec = NodeSpec.model_validate_json(next(lines))
+    if not (first := next(lines, None)):
+        return 0
+    node_spec = NodeSpec.model_validate_json(first)
     compute = node_spec.compute
     if node_spec.slots is not None:
         slots = list(node_spec.slots)
     else:  # a child process lists the GPUs, because a process that has used a GPU driver cannot fork safely
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
             slots = pool.submit(plan_workers, compute, node_spec.large, node_spec.job).result()
-    for module in PRELOADED:
-        import_module(module)
-    _skip_blas()
     if compute.device in ("auto", "cuda"):
         with suppress(ImportError):
             import_module("cupy")

@@ -10,7 +10,7 @@ from pipeline.config.compute import ComputeConfig
 
 log = logging.getLogger(__name__)
 
-_THREADS_ON_A_GPU = 4  # for each worker; more threads would wait for the GIL while they decode tiles
+THREADS_ON_A_GPU = 4  # for each worker; more threads would wait for the GIL while they decode tiles
 _GPU_BYTES = 8 * 2**30  # the least GPU memory for each of several workers on one GPU
 
 
@@ -72,7 +72,7 @@ def plan_workers(compute: ComputeConfig, large: bool, job: JobRequest | None = N
 def _device_of_each_worker(compute: ComputeConfig, devices: list[Gpu], cores: int) -> list[Gpu]:
     """With `compute.workers: auto`, each device gets one worker, or as many as its memory and `cores` allow."""
     if compute.workers == "auto":
-        most = cores // len(devices) // _THREADS_ON_A_GPU
+        most = cores // len(devices) // THREADS_ON_A_GPU
         counts = [max(min(most, device.memory // _GPU_BYTES), 1) for device in devices]
     else:
         counts = [len(range(number, compute.workers, len(devices))) for number in range(len(devices))]

@@ -38,6 +38,7 @@ def test_the_sample_slide_runs_as_the_readme_says(tmp_path):
     assert "segment: 100%" in done.stderr
     assert "\r" not in done.stderr
     folder = tmp_path / "out" / "slide"
+    assert done.stderr.endswith(f"to see the result: seamfree view {folder}\n")
     assert sorted(os.listdir(folder)) == ["regions.ome.zarr", "regions.parquet", "report.html", "run.json"]
     summary = json.loads((folder / "run.json").read_text())
     assert (summary["format"], summary["version"], summary["chunks"]["reused"]) == (2, pipeline.__version__, 0)

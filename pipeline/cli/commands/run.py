@@ -3,6 +3,7 @@
 import argparse
 import logging
 import math
+import shlex
 from typing import TYPE_CHECKING, Any
 
 from pipeline.cli.options import add_config_options, config_from
@@ -10,6 +11,8 @@ from pipeline.results.layers import REPORT
 
 if TYPE_CHECKING:
     from pipeline.results.result import Result
+
+log = logging.getLogger(__name__)
 
 
 def _shard(text: str) -> tuple[int, int]:
@@ -35,15 +38,19 @@ def main(options: argparse.Namespace) -> int:
 
         print(*describe_run(config, options.shard), sep="\n")
         return 0
-    from pipeline.api.run import run_loaded
-    from pipeline.results.batch import SUMMARY, Batch
+    from pipeline.cluster.launch import early_node
 
-    outcome = run_loaded(config, options.overwrite, options.shard, options.config)
+    with early_node(config.compute, config.cluster):
+        from pipeline.api.run import run_loaded
+        from pipeline.results.batch import SUMMARY, Batch
+
+        outcome = run_loaded(config, options.overwrite, options.shard, options.config)
+    log.info("to see the result: %s", shlex.join(["seamfree", "view", str(outcome.path)]))
     if not isinstance(outcome, Batch):
         print(_line(outcome))
         return 0
     if warned := sum(bool(result.record.warnings) for result in outcome.results.values()):
-        logging.getLogger(__name__).warning("%s shows warnings for %d of the inputs", outcome.path / REPORT, warned)
+        log.warning("%s shows warnings for %d of the inputs", outcome.path / REPORT, warned)
     failed = f", {len(outcome.failures)} failed: {', '.join(outcome.failures)}" if outcome.failures else ""
     print(f"{outcome.path / SUMMARY}: {len(outcome.results)} done{failed}")
     return 1 if outcome.failures else 0
