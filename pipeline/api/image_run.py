@@ -142,11 +142,12 @@ def _plan(
 
 def _write_report(runner: StageRunner, record: RunRecord) -> dict[str, str]:
     """Returns its entry of the manifest."""
-    from pipeline.report import write_report  # `run_image` has loaded it in the background
+    from pipeline.report import report_page  # `run_image` has loaded it in the background
 
     outputs = OutputWriter(runner.context.folder)
-    write_report(Result.pending(outputs.root, record), runner.context.source.open())
-    outputs.adopt(outputs.root / REPORT)
+    outputs.write(
+        outputs.root / REPORT, report_page(Result.pending(outputs.root, record), runner.context.source.open())
+    )
     flush(outputs.root / REPORT)
     return outputs.written
 

@@ -14,12 +14,11 @@ import jinja2
 import numpy as np
 import PIL.Image
 
-from pipeline.base.files import atomic_path
 from pipeline.base.machine import allowed_cores
 from pipeline.base.stage_titles import title
 from pipeline.report import pictures, views
 from pipeline.report.settings import config_as_run
-from pipeline.results.layers import INSTANCES, LABEL_LAYERS, OBJECTS, REGIONS, REPORT, ZONES
+from pipeline.results.layers import INSTANCES, LABEL_LAYERS, OBJECTS, REGIONS, ZONES
 from pipeline.results.legend import Category, legend
 from pipeline.results.result import Result
 from pipeline.sources.image import Image
@@ -37,8 +36,8 @@ JINJA.filters["stage_title"] = title
 _PAGE = JINJA.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
 
 
-def write_report(result: Result, image: Image) -> None:
-    """Write a result's report.html. Pictures come from the image's own series, never from a slide's label."""
+def report_page(result: Result, image: Image) -> bytes:
+    """A result's report.html. Pictures come from the image's own series, never from a slide's label."""
     info, folder, record = image.info, result.path, result.record
     layers = {name: result.layer_folder(name) for name in result.layers if name in LABEL_LAYERS}
     legends = {name: found for name in layers if (found := legend(record, LABEL_LAYERS[name]))}
@@ -88,8 +87,7 @@ def write_report(result: Result, image: Image) -> None:
         sizes=[(power, int(sizes[power])) for power in range(*_occupied(sizes))],
         config=json.dumps(config_as_run(record), indent=2, ensure_ascii=False),
     )
-    with atomic_path(folder / REPORT) as path:
-        path.write_text(page, encoding="utf-8", errors="replace")  # a file's name may hold bytes that are no text
+    return page.encode(errors="replace")  # a file's name may hold bytes that are no text
 
 
 def _first_zones(path: Path) -> list[dict[str, str]]:

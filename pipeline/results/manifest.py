@@ -110,7 +110,3 @@ class OutputWriter:
             raise
         if self.written[path.relative_to(self.root).as_posix()] != file.checksum:
             raise DamagedError(file.path)
-
-    def adopt(self, path: Path) -> None:
-        """Note a file that other code has just written."""
-        self.written[path.relative_to(self.root).as_posix()] = checksum_of_file(path)

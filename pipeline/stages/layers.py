@@ -33,6 +33,7 @@ class NumberedLayer:
     count: int
     tally: Tally | None  # of its pixels, unless its files were copied as they are
     open_chunks: OpenChunks
+    largest_share: float | None = None  # of the unmasked pixels; only regions have it
 
 
 def label_dtype(count: int) -> str:

@@ -44,6 +44,7 @@ class Numbering:
 
     firsts: np.ndarray  # the first label of each slab, and one past the last label
     tally: Tally
+    largest: int  # the most pixels that a label has
     fragments: np.ndarray  # for each chunk, its count of fragments and of runs
 
     @property
@@ -64,6 +65,7 @@ def reduce(runner: StageRunner, reduction: Reduction, task: Task, tables: Sequen
     return Numbering(
         np.cumsum([1, *(facts["regions"] for facts in numbered)]),
         Tally.total(facts["tally"] for facts in numbered),
+        max(facts["largest"] for facts in numbered),
         np.array([[facts["fragments"], facts["runs"]] for facts in stored.facts]),
     )
 
@@ -120,6 +122,7 @@ def _number(context: TaskContext, slab: int, reduction: Reduction, tables: Seque
 
         write_part(outputs, table.folder / part_name(slab), table.columns(in_order, sums))
     facts: dict[str, Any] = {"files": outputs.written, "regions": len(order), "tally": Tally.of(in_order, sums[0])}
+    facts["largest"] = int(sums[0].max(initial=0))
     shared = np.sort(order[shared])  # the roots that have members, by chunk
     arrays = {
         "labels": Sections(np.array(list(stops)), np.array(list(stops.values()), np.int64), labels),

@@ -15,11 +15,10 @@ import numpy as np
 from pipeline.algorithms.backend import Fragments
 from pipeline.algorithms.chunk import RegionSpec, segment_chunk
 from pipeline.backends import get_backend
-from pipeline.base.geometry import Box, ceil_div
+from pipeline.base.geometry import Box
 from pipeline.merge.slabs import Stripes
 from pipeline.plan import Plan
 from pipeline.results.layers import FILTERED, INTERIM, REGIONS
-from pipeline.results.manifest import StoredFile
 from pipeline.results.omezarr import ReadBox
 from pipeline.results.segmentation import Segmentation
 from pipeline.stages import numbering
@@ -32,8 +31,6 @@ if TYPE_CHECKING:
     from pipeline.results.hierarchy import Hierarchy
 
 log = logging.getLogger(__name__)
-
-_SIZE_TASKS = 32
 
 
 def make_regions(
@@ -53,7 +50,8 @@ def make_regions(
     if keep_filtered:
         paint(runner, FILTERED, runner.context.plan.image.dtype, _read_filtered)
     stored = Segmentation(folder, REGIONS, table, runner.manifest(REGIONS.path(folder), table))
-    return NumberedLayer(stored, numbered.count, numbered.tally, open_chunks), hierarchy
+    share = numbered.largest / numbered.tally.pixels if numbered.count else None
+    return NumberedLayer(stored, numbered.count, numbered.tally, open_chunks, share), hierarchy
 
 
 def find_regions(
@@ -69,29 +67,6 @@ def find_regions(
         numbered, hierarchy = numbering.reduce(runner, reduction, task, tables), None
     runner.fragments = numbered.fragments
     return numbered, hierarchy
-
-
-def largest_share(runner: StageRunner, regions: Segmentation) -> float | None:
-    """The share of the unmasked pixels that the largest region holds. None if there are none."""
-    parts = regions.parts
-    size = ceil_div(len(parts), _SIZE_TASKS)
-    groups = [parts[start : start + size] for start in range(0, len(parts), size)]
-    with runner.timed("number"):
-        if len(groups) == 1:
-            found = [_sizes(runner.context, parts)]
-        else:
-            found = [sizes for _, sizes in runner.executor.map("number", _sizes, runner.context, groups)]
-    largest, totals = zip(*found, strict=True)
-    return max(largest) / sum(totals) if any(totals) else None
-
-
-def _sizes(_: TaskContext, parts: list[StoredFile]) -> tuple[int, int]:
-    """A task: the largest size in some parts of the table, and the sum of all."""
-    from pipeline.results.table import read_part  # pyarrow is slow to import
-
-    sizes = (read_part(part, ["size"])["size"] for part in parts)
-    largest, totals = zip(*((int(each.max(initial=0)), int(each.sum())) for each in sizes), strict=True)
-    return max(largest), sum(totals)
 
 
 def _columns(labels: np.ndarray, sums: np.ndarray, spec: RegionSpec) -> dict[str, np.ndarray]:

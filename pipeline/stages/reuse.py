@@ -24,7 +24,7 @@ from pipeline.results.manifest import OutputWriter
 from pipeline.results.result import Result
 from pipeline.results.rows import Rows
 from pipeline.results.segmentation import Segmentation
-from pipeline.results.table import ASSIGNED
+from pipeline.results.table import ASSIGNED, read_part
 from pipeline.stages.components import label_components
 from pipeline.stages.layers import NumberedLayer, label_dtype, paint_chunks
 from pipeline.stages.merging import Reduction
@@ -83,7 +83,17 @@ def reuse_regions(
             )
     if remeasures:
         regions = Segmentation(own, REGIONS, table, runner.manifest(REGIONS.path(own), table))
-    return NumberedLayer(regions, count, tally, open_chunks), hierarchy, table_is_final if remeasures else as_they_are
+    layer = NumberedLayer(regions, count, tally, open_chunks, _largest_share(earlier) if count else None)
+    return layer, hierarchy, table_is_final if remeasures else as_they_are
+
+
+def _largest_share(earlier: Result) -> float:
+    """The largest region's share of the unmasked pixels. A result of format 1 has it only in its table."""
+    if earlier.record.largest_region_share is not None:
+        return earlier.record.largest_region_share
+    sizes = (read_part(part, ["size"])["size"] for part in Segmentation(earlier.path).parts)
+    largest, totals = zip(*((int(each.max(initial=0)), int(each.sum())) for each in sizes), strict=True)
+    return max(largest) / sum(totals)
 
 
 def _measured_the_same(earlier: Result, config: Config, runner: StageRunner) -> bool:

@@ -4,7 +4,7 @@ from pipeline.config import Config
 from pipeline.results.layers import INSTANCES, OBJECTS, REGIONS
 from pipeline.results.record import ChunksRecord, Findings
 from pipeline.stages.layers import NumberedLayer
-from pipeline.stages.regions import largest_share, make_regions
+from pipeline.stages.regions import make_regions
 from pipeline.stages.runner import StageRunner
 
 
@@ -17,7 +17,7 @@ def run_stages(runner: StageRunner, config: Config) -> Findings:
         training = Training(runner, config)
         svm_over = training.over
     layers, unfinished = numbered_layers(runner, config, {str(kmeans_over), str(svm_over)})
-    largest = largest_share(runner, layers[REGIONS.name].stored) if layers else None
+    largest = layers[REGIONS.name].largest_share if layers else None
     model = training.finish(layers[svm_over].stored if svm_over in layers else None) if config.svm else None
 
     kmeans = svm = None

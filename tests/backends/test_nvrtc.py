@@ -38,7 +38,7 @@ def test_every_kernel_compiles_for_cuda(monkeypatch, tmp_path):
     )
     rng = np.random.default_rng(0)
     pipeline.segment(patches(rng, (20, 20), 3), channel_axis=-1, device="opencl", scale=50)
-    pipeline.segment(patches(rng, (20, 20), 3, "f4"), spatial_radius=14, channel_axis=-1, device="opencl")
+    pipeline.segment(patches(rng, (20, 20), 3, "f4"), spatial_radius=33, channel_axis=-1, device="opencl")
     pipeline.segment(patches(rng, (8, 9, 10), 1, "u2")[..., 0], spatial_radius=2, device="opencl")
 
     exercise(backend)

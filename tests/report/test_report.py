@@ -11,7 +11,7 @@ import pytest
 import tifffile
 
 import pipeline
-from pipeline.report import table, views, write_report
+from pipeline.report import report_page, table, views
 from pipeline.results.spreadsheet import as_text
 from tests.support.results import blocks, result_of
 from tests.support.runs import environment
@@ -22,8 +22,7 @@ NAMES = {1: "<script>document.title='run'</script>", 2: "=1+1", 7: "Stroma & <b>
 def report(folder, **selection):
     result = pipeline.Result(folder)
     result.record.config["input"] |= selection
-    write_report(result, result.source())
-    return (folder / "report.html").read_text(encoding="utf-8")
+    return report_page(result, result.source()).decode()
 
 
 def pictures(page, alt):
@@ -131,7 +130,7 @@ def test_writing_imports_nothing_more(tmp_path):
         image = result.source()
         report.views._MOST_VALUES = 0
         before = set(sys.modules)
-        report.write_report(result, image)
+        report.report_page(result, image)
         print(set(sys.modules) - before)
     """
     result_of(tmp_path, regions=blocks((40, 40), 8))
