@@ -1,5 +1,6 @@
 """Run-length encoding of a chunk's labels along x. It is small to copy from a device, and any box decodes quickly."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -54,11 +55,13 @@ class LabelledChunk:
     labels: np.ndarray  # indexed by fragment number; entry 0, for masked pixels, is 0
 
     @classmethod
-    def encode(cls, labels: np.ndarray, box: Box) -> "LabelledChunk":
-        """The labels of a box. A label may get more than one fragment number."""
-        runs = RunLengths.encode(labels)
-        numbers = np.empty(len(runs.values), np.uint32)
-        return cls(box, RunLengths(runs.starts, numbers), _number(runs.values, numbers))
+    def encode(cls, strips: Iterable[np.ndarray], box: Box) -> "LabelledChunk":
+        """The labels of a box, from its strips in raster order. A label may get more than one fragment number."""
+        encoded = list(map(RunLengths.encode, strips))
+        starts = np.concatenate([each.starts.ravel() for each in encoded]).reshape(*box.shape[:2], -1)
+        values = np.concatenate([each.values for each in encoded])
+        numbers = np.empty(len(values), np.uint32)
+        return cls(box, RunLengths(starts, numbers), _number(values, numbers))
 
 
 @jit

@@ -5,13 +5,14 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from pipeline.base.branches import Branches, current_branch
 from pipeline.base.device import Hardware
 from pipeline.base.errors import DamagedError, RunError, UserError
 from pipeline.base.files import flush
@@ -32,7 +33,7 @@ from pipeline.results.record import FORMAT, FeaturesRecord, Findings, RunRecord
 from pipeline.results.result import Result
 from pipeline.sources import FileSource
 from pipeline.stages.check import check_outputs
-from pipeline.stages.runner import StageRunner
+from pipeline.stages.runner import StageRunner, TaskContext
 from pipeline.stages.sequence import run_stages
 
 log = logging.getLogger(__name__)
@@ -101,8 +102,8 @@ def run_image(
         found = run_stages(runner, config)
         files = {name: runner.files[name] for name in sorted(runner.files) if not name.startswith(f"{INTERIM}/")}
         preloading.join()
-        with ThreadPoolExecutor(1) as beside:  # this process draws the report while the workers check
-            report = beside.submit(_write_report, runner, record(found, files))
+        with Branches() as branches:
+            report = branches.start(partial(_write_report, runner, record(found, files)), behind=0)
             check_outputs(runner, files)
             with runner.timed("report"):
                 try:
@@ -141,15 +142,21 @@ def _plan(
 
 
 def _write_report(runner: StageRunner, record: RunRecord) -> dict[str, str]:
-    """Returns its entry of the manifest."""
-    from pipeline.report import report_page  # `run_image` has loaded it in the background
-
+    """Returns its entry of the manifest. This process draws it, unless it is busy with several inputs."""
+    if current_branch().name:
+        [(_, page)] = runner.executor.map("report", _draw_report, runner.context, [record])
+    else:
+        page = _draw_report(runner.context, record)
     outputs = OutputWriter(runner.context.folder)
-    outputs.write(
-        outputs.root / REPORT, report_page(Result.pending(outputs.root, record), runner.context.source.open())
-    )
+    outputs.write(outputs.root / REPORT, page)
     flush(outputs.root / REPORT)
     return outputs.written
+
+
+def _draw_report(context: TaskContext, record: RunRecord) -> bytes:
+    from pipeline.report import report_page  # `run_image` has loaded it in the background
+
+    return report_page(Result.pending(context.folder, record), context.source.open())
 
 
 def _with_repairs(one_pass: Callable[[], None], runner: StageRunner) -> None:

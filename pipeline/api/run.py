@@ -4,13 +4,16 @@ import logging
 import math
 import os
 import time
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline.api.batch import configs_of, for_one_image, is_batch, shares_values
+from pipeline.base.branches import Branches
 from pipeline.base.errors import SetupError, UserError
 from pipeline.base.geometry import vec
 from pipeline.base.guard import Guard
@@ -39,6 +42,9 @@ log = logging.getLogger(__name__)
 
 _Start = Callable[[int], AbstractContextManager["Executor"]]  # gives a cluster for about so many pixels
 _Protected = dict[str, list[Path]]
+_Outcome = tuple[str, str, Result | UserError]  # the name of an input's folder, its path, and how it ended
+
+_AT_ONCE = 6  # inputs of a batch
 
 
 def run(config: ConfigLike, overwrite: bool = False, shard: tuple[int, int] | None = None) -> Result | Batch:
@@ -112,17 +118,39 @@ def run_loaded(
 
         shared = _shared(everyone, configs, batch, overwrite, cluster) if shares_values(config) else None
         stack.callback(batch.refresh)
-        for number, member in enumerate(configs, 1):
+
+        def run_member(number: int) -> _Outcome:
+            member = configs[number]
             name, path = Path(member.output.path).name, str(member.input.path)
-            log.info("input %d of %d: %s", number, len(configs), path)
+            log.info("input %d of %d: %s", number + 1, len(configs), path)
             try:
-                batch.add(name, path, run_one(member, overwrite, protected, shared, cluster))
+                return name, path, run_one(member, overwrite, protected, shared, cluster)
             except SetupError:
                 raise
             except UserError as error:
                 log.warning("%s failed: %s", path, error)
-                batch.add(name, path, error)
+                return name, path, error
+
+        numbers = deque(range(len(configs)))
+        while numbers and not executors:  # the cluster belongs to this thread
+            batch.add(*run_member(numbers.popleft()))
+        if len(numbers) > 1 and _gains_by_overlap(config, executors[0]):
+            running: deque[Future[_Outcome]] = deque()
+            with Branches() as branches:
+                while numbers or running:
+                    while numbers and len(running) < _AT_ONCE:
+                        name = Path(configs[number := numbers.popleft()].output.path).name
+                        running.append(branches.start(partial(run_member, number), 2 * number, name))
+                    batch.add(*running.popleft().result())
+        for number in numbers:
+            batch.add(*run_member(number))
     return batch
+
+
+def _gains_by_overlap(config: Config, executor: "Executor") -> bool:
+    """Whether to run several inputs at once. One input fills a CPU, and training on it fills this process."""
+    hardware, trains = executor.hardware(config.compute.device), config.svm and config.svm.annotations
+    return not trains and (hardware.device.kind != "cpu" or hardware.workers > 1)
 
 
 def _shared(everyone: list[Config], own: list[Config], batch: Batch, overwrite: bool, start: _Start) -> "Shared":

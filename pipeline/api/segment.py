@@ -24,6 +24,7 @@ from pipeline.sources.scaling import choose_scaling
 from pipeline.stages.layers import OpenChunks, label_dtype, read_painted
 from pipeline.stages.lookup import read_relabelled
 from pipeline.stages.numbering import read_chunks
+from pipeline.stages.objects import merge_regions
 from pipeline.stages.regions import find_regions, reduction_of
 from pipeline.stages.runner import TaskContext, temporary_runner
 
@@ -139,11 +140,11 @@ def _label(
     cell = choose_chunk(chunk, Costs(source.info, spec, measures), source.tile, ThreadExecutor().hardware(device))
     plan = Plan(source.info, scaling, spec, cell, objects=measures)
     with temporary_runner(source, plan, device) as runner:
-        numbered, hierarchy = find_regions(runner)
+        numbered = find_regions(runner)
         dtype = label_dtype(numbered.count)
         open_chunks: OpenChunks = partial(read_chunks, reduction=reduction_of(plan))
-        if hierarchy and objects:
-            cut = hierarchy.cut(objects.scale)
+        if objects:
+            cut = merge_regions(runner, reduction_of(plan), numbered).cut(objects.scale)
             dtype = label_dtype(cut.count)
             open_chunks = partial(
                 read_relabelled,

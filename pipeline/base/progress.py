@@ -7,6 +7,8 @@ from typing import Self
 
 from tqdm import tqdm
 
+from pipeline.base.branches import current_branch
+
 log = logging.getLogger(__name__)
 
 _LINE_EVERY = 10  # seconds
@@ -20,8 +22,10 @@ class Progress:
         self._done = 0
         self._started = self._last_line = time.monotonic()
         self._bar = None
-        if total and log.isEnabledFor(logging.INFO) and sys.stderr.isatty():
-            self._bar = tqdm(desc=f"{stage:15}", total=total, unit=unit, unit_scale=unit == "px", smoothing=0)
+        branch = current_branch()  # inputs that run at once get lines, which carry their names
+        if total and log.isEnabledFor(logging.INFO) and sys.stderr.isatty() and not branch.name:
+            scaled, stays = unit == "px", not branch.stops
+            self._bar = tqdm(desc=f"{stage:15}", total=total, unit=unit, unit_scale=scaled, smoothing=0, leave=stays)
 
     def __enter__(self) -> Self:
         return self

@@ -1,26 +1,28 @@
 """Collect the warnings about an input that a run logs, so that its result and its batch can show them."""
 
 import logging
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 # The warnings of other folders are about storage or the cluster, and say nothing of the result.
 _LOGGERS = tuple(f"pipeline.{folder}" for folder in ("sources", "learning", "plan", "stages"))
 
 
-class _Collector(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self.thread = threading.get_ident()
-        self.messages: list[str] = []
+_lists: ContextVar[tuple[list[str], ...]] = ContextVar("warnings", default=())
 
+
+class _Collector(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if record.thread == self.thread and record.getMessage() not in self.messages:
-            self.messages.append(record.getMessage())
+        for messages in _lists.get():
+            if record.getMessage() not in messages:
+                messages.append(record.getMessage())
         # Python prints a warning that no handler takes, but would count this one as a handler.
-        if next(_handlers(record.name)) is self and all(isinstance(h, _Collector) for h in _handlers(record.name)):
+        if list(_handlers(record.name)) == [self]:
             (logging.lastResort or logging.NullHandler()).handle(record)
+
+
+_COLLECTOR = _Collector(logging.WARNING)
 
 
 def _handlers(name: str) -> Iterator[logging.Handler]:
@@ -32,15 +34,14 @@ def _handlers(name: str) -> Iterator[logging.Handler]:
 
 @contextmanager
 def collected_warnings() -> Iterator[list[str]]:
-    """A list that gains each distinct warning that this thread logs in the block. They are still shown."""
-    collector = _Collector()
+    """A list that gains each distinct warning of this thread and its branches in the block. They are still shown."""
     for name in _LOGGERS:
-        logging.getLogger(name).addHandler(collector)
+        logging.getLogger(name).addHandler(_COLLECTOR)  # it stays, since other branches may be logging
+    token = _lists.set((*_lists.get(), messages := list[str]()))
     try:
-        yield collector.messages
+        yield messages
     finally:
-        for name in _LOGGERS:
-            logging.getLogger(name).removeHandler(collector)
+        _lists.reset(token)
 
 
 @contextmanager

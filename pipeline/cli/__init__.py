@@ -9,6 +9,7 @@ import pkgutil
 import sys
 from collections.abc import Sequence
 
+from pipeline.base.branches import current_branch
 from pipeline.base.errors import RunError, UserError
 from pipeline.base.version import __version__
 from pipeline.cli import commands
@@ -17,7 +18,8 @@ from pipeline.cli.signals import Signalled, signals_as_errors
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return ("warning: " if record.levelno >= logging.WARNING else "") + super().format(record)
+        level, name = "warning: " if record.levelno >= logging.WARNING else "", current_branch().name
+        return level + (name and f"[{name}] ") + super().format(record)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -13,6 +13,7 @@ from typing import Any
 
 from distributed import Client, Future, KilledWorker
 
+from pipeline.base.branches import current_branch
 from pipeline.base.device import DeviceChoice, Hardware
 from pipeline.base.errors import RunError
 from pipeline.base.stage_titles import title
@@ -55,17 +56,23 @@ class DaskExecutor:
         running: dict[Future, _Task] = {}
         finished: queue.SimpleQueue[Future] = queue.SimpleQueue()
         shown: deque[Future] = deque(maxlen=16 * SENT_AT_ONCE)  # the dashboard counts only tasks that have a future
+        priority, losses = current_branch().priority, self._pool.losses
 
         def send(tasks: list[_Task], workers: list[str] | None) -> None:
             keys = [(name, next(numbers)) for _ in tasks]
             where: dict[str, Any] = {"workers": workers, "allow_other_workers": True} if workers else {}
-            futures = self.client.map(call, [task.item for task in tasks], key=keys, pure=False, **where)
+            futures = self.client.map(
+                call, [task.item for task in tasks], key=keys, pure=False, priority=priority, **where
+            )
             for future, task in zip(futures, tasks, strict=True):
                 running[future] = task
                 future.add_done_callback(finished.put)
 
         def check() -> None:
-            if self._pool.check():  # Dask would run the lost worker's finished tasks again, for futures that we hold
+            nonlocal losses
+            self._pool.check()
+            if losses != self._pool.losses:  # Dask would run a lost worker's finished tasks again, for futures we hold
+                losses = self._pool.losses
                 _release(shown)
 
         self._pool.restart_timeout()

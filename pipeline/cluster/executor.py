@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from pipeline.backends import get_backend
+from pipeline.base.branches import stop_if_asked
 from pipeline.base.device import DeviceChoice, Hardware
 from pipeline.base.idle_threads import IdleThreads
 from pipeline.base.machine import allowed_cores, allowed_memory
@@ -22,7 +23,10 @@ class Executor(Protocol):
     def map(
         self, stage: str, task: Callable[[Any, Any], Any], context: Any, items: Sequence[Any]
     ) -> Iterator[tuple[Any, Any]]:
-        """Run `task(context, item)` for each item, and yield (item, result) in any order. Errors are raised here."""
+        """Run `task(context, item)` for each item, and yield (item, result) in any order. Errors are raised here.
+
+        Several branches may call it at once.
+        """
 
 
 class ThreadExecutor:
@@ -38,7 +42,11 @@ class ThreadExecutor:
         self, stage: str, task: Callable[[Any, Any], Any], context: Any, items: Sequence[Any]
     ) -> Iterator[tuple[Any, Any]]:
         with ThreadPoolExecutor(self._threads, stage) as pool:
-            yield from zip(items, pool.map(partial(IdleThreads(self._threads).run, task, context), items), strict=True)
+            for pair in zip(
+                items, pool.map(partial(IdleThreads(self._threads).run, task, context), items), strict=True
+            ):
+                stop_if_asked()
+                yield pair
 
 
 def map_with_progress(

@@ -1,6 +1,7 @@
 """The workers of a cluster as the client sees them: waiting for them, and keeping them all on one kind of device."""
 
 import logging
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -9,6 +10,7 @@ from dataclasses import replace
 from distributed import Client
 from distributed.comm import CommClosedError, get_address_host
 
+from pipeline.base.branches import stop_if_asked
 from pipeline.base.device import DeviceChoice, DeviceKind, Hardware
 from pipeline.base.errors import SetupError
 from pipeline.cluster.launch import Launcher, NoWorkersError
@@ -36,6 +38,9 @@ class WorkerPool:
         self._fit_at_check: set[str] = set()
         self._checked = self._seen = time.monotonic()  # the last check, and the last one that found a fit worker
         self._started = False  # whether the first workers have been waited for
+        self.losses = 0  # the checks that found that a worker had left
+        self._ended: Exception | None = None  # why no worker can come any more
+        self._changing = threading.Lock()  # branches share the pool
 
     @property
     def remote(self) -> bool:
@@ -61,18 +66,22 @@ class WorkerPool:
         """Count `cluster.timeout` from now. Call it when workers are needed again."""
         self._seen = time.monotonic()
 
-    def check(self) -> bool:
-        """Replace ended jobs, and raise an error if no fit worker can come. Returns whether a worker has left.
+    def check(self) -> None:
+        """Replace ended jobs, and raise an error if no fit worker can come. It does nothing if it did a moment ago."""
+        stop_if_asked()
+        with self._changing:
+            if self._ended:
+                raise self._ended
+            if time.monotonic() - self._checked >= CHECK_SECONDS:
+                self._check()
 
-        It does nothing if it was called a moment ago.
-        """
-        if time.monotonic() - self._checked < CHECK_SECONDS:
-            return False
+    def _check(self) -> None:
         if self._launcher is not None:
             try:
                 self._launcher.check()
             except NoWorkersError as ended:
-                raise (self._unfit_error() if ended.unfit else ended.error) from None
+                self._ended = self._unfit_error() if ended.unfit else ended.error
+                raise self._ended from None
         before, self._fit_at_check, self._checked = self._fit_at_check, self._refresh(), time.monotonic()
         if self._fit:
             self._seen = self._checked
@@ -80,15 +89,16 @@ class WorkerPool:
             advice = self._launcher.advice() if self._launcher else "See the logs of the workers"
             advice = f"{self._unfit_error()}. {advice}" if self._unfit else advice
             raise SetupError(f"no usable worker connected within cluster.timeout, {self._timeout:g} s. {advice}")
-        return not before <= self._fit
+        self.losses += not before <= self._fit
 
     def exclude(self, workers: Iterable[Unfit]) -> None:
         """Warn that these workers are unfit, and stop them. An external cluster's are only avoided."""
         hosts = defaultdict(list)
         for worker in workers:
-            if worker.address in self._unfit:
-                continue
-            self._unfit[worker.address] = worker
+            with self._changing:
+                if worker.address in self._unfit:
+                    continue
+                self._unfit = self._unfit | {worker.address: worker}
             hosts[worker.reason].append(worker.host)
             if self._roster is not None:
                 self._roster.node_of[worker.address].retired += 1

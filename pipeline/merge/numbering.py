@@ -52,6 +52,23 @@ def add_up(regions: np.ndarray, rows: Iterable[Rows], width: int, columns: Colum
     return sums
 
 
+def distinct(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """As `np.unique` with its inverse, but quicker where most labels lie close below the highest."""
+    lowest = max(int(labels.max(initial=0)) - 2 * len(labels), 0)
+    places = labels - lowest
+    far = np.flatnonzero(places < 0)
+    places[far] = places.max(initial=0)
+    present = np.zeros(2 * len(labels) + 1, bool)
+    present[places] = True
+    earlier, far_places = np.unique(labels[far], return_inverse=True)
+    near = np.flatnonzero(present)
+    ranks = np.empty(len(present), np.intp)
+    ranks[near] = np.arange(len(earlier), len(earlier) + len(near))
+    places = ranks.take(places)
+    places[far] = far_places
+    return np.append(earlier, near + lowest), places
+
+
 def add_columns(places: np.ndarray, count: int, values: Sequence[np.ndarray], columns: Columns) -> np.ndarray:
     """As `add_up`, from whole columns of `values`. `places` has each row's place among the `count` regions."""
     sums = np.zeros((len(values), count), np.int64)

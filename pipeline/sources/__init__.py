@@ -90,7 +90,7 @@ class FileSource:
             return _open_cached(self)
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=16)  # the inputs that run at once, each as it is planned and as tasks open it
 def _open_cached(source: FileSource) -> Image:
     config, mask, decoded = InputConfig.model_validate_json(source.config), source.mask, source.decoded
     raster = open_input(config, decoded and decoded / "image")

@@ -54,12 +54,18 @@ def paint(
     channels = None if layer.holds_labels else image.channels
     writer = LayerWriter(layer.path(runner.context.folder), image, dtype, runner.ome_zarr, channels)
     painted = write_layer(runner, writer, open_reader, "write" if layer == REGIONS else layer.name, open_chunks)
-    if expected not in (None, painted):
+    if expected is not None:
+        check_tally(layer, painted, expected)
+    return painted
+
+
+def check_tally(layer: Layer, painted: Tally, expected: Tally) -> None:
+    """Refuse a layer whose pixels are not those that its table gives."""
+    if painted != expected:
         raise RunError(
             f"the {layer.name} that were written do not agree with their table, so the result is not complete. "
             "Run the same command again; if that fails too, add --overwrite"
         )
-    return painted
 
 
 def paint_chunks(

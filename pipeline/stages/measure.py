@@ -15,7 +15,7 @@ import numpy as np
 from pipeline.algorithms.adjacency import merge_edges
 from pipeline.algorithms.shapes import shape_columns
 from pipeline.base.geometry import ceil_div
-from pipeline.merge.numbering import add_columns, add_up
+from pipeline.merge.numbering import add_columns, add_up, distinct
 from pipeline.merge.slabs import Stripes, slab_bytes
 from pipeline.plan.measures import MeasureSpec
 from pipeline.results.graph import StoredGraph
@@ -25,7 +25,7 @@ from pipeline.results.segmentation import Segmentation
 from pipeline.results.table import part_name, write_part
 from pipeline.results.tally import Tally
 from pipeline.sources.units import real_unit
-from pipeline.stages.layers import NumberedLayer, OpenChunks, label_dtype, paint_chunks
+from pipeline.stages.layers import NumberedLayer, OpenChunks, check_tally, label_dtype, paint_chunks
 from pipeline.stages.lookup import Relabel, read_relabelled
 from pipeline.stages.runner import StageRunner, TaskContext
 from pipeline.stages.shuffle import Shuffle
@@ -54,23 +54,24 @@ def measure_and_paint(
     runner: StageRunner, grouping: Grouping, open_chunks: OpenChunks, table_is_final: bool = True
 ) -> NumberedLayer:
     """Write a layer and its table. `open_chunks` gives the graph's labels."""
-    layer, folder, width = grouping.layer, runner.context.folder, grouping.spec.layout.width
-    table, parts = (
-        layer.table_path(folder if table_is_final else folder / INTERIM),
-        ceil_div(grouping.count, grouping.rows),
-    )
+    layer, folder, dtype = grouping.layer, runner.context.folder, label_dtype(grouping.count)
+    table = layer.table_path(folder if table_is_final else folder / INTERIM)
+    relabelled = partial(read_relabelled, open_chunks=open_chunks, relabel=grouping.relabel, dtype=dtype)
+    with runner.beside(lambda other: paint_chunks(other, layer, dtype, relabelled)) as painted:
+        tally = _measure(runner, grouping, table)
+    check_tally(layer, painted.result(), tally)
+    stored = Segmentation(folder, layer, table, runner.manifest(layer.path(folder), table))
+    return NumberedLayer(stored, grouping.count, tally, relabelled)
+
+
+def _measure(runner: StageRunner, grouping: Grouping, table: Path) -> Tally:
+    width, parts = grouping.spec.layout.width, max(ceil_div(grouping.count, grouping.rows), 1)
     size = slab_bytes(int(np.diff(grouping.graph.firsts).max()), width)
     grouping.shuffle("groups").run(runner, "measure", partial(_group, grouping=grouping), grouping.graph.parts, size)
     size = slab_bytes(min(grouping.rows, grouping.count), width)
-    grouping.shuffle("borders").run(runner, "measure", partial(_border, grouping=grouping), max(parts, 1), size)
-    task, key = partial(_tabulate, grouping=grouping, table=table), f"{layer.name}.table"
-    tally = Tally.total(f["tally"] for f in runner.complete("measure", task, max(parts, 1), None, key, size).facts)
-
-    dtype = label_dtype(grouping.count)
-    relabelled = partial(read_relabelled, open_chunks=open_chunks, relabel=grouping.relabel, dtype=dtype)
-    paint_chunks(runner, layer, dtype, relabelled, tally)
-    stored = Segmentation(folder, layer, table, runner.manifest(layer.path(folder), table))
-    return NumberedLayer(stored, grouping.count, tally, relabelled)
+    grouping.shuffle("borders").run(runner, "measure", partial(_border, grouping=grouping), parts, size)
+    task, key = partial(_tabulate, grouping=grouping, table=table), f"{grouping.layer.name}.table"
+    return Tally.total(facts["tally"] for facts in runner.complete("measure", task, parts, None, key, size).facts)
 
 
 def _group(context: TaskContext, part: int, grouping: Grouping) -> None:
@@ -78,7 +79,7 @@ def _group(context: TaskContext, part: int, grouping: Grouping) -> None:
     graph, layout = grouping.graph, grouping.spec.layout
     first, stop = graph.firsts[part : part + 2].tolist()
     new = grouping.relabel(context, np.arange(first, stop))
-    labels, places = np.unique(new, return_inverse=True)
+    labels, places = distinct(new)
     columns = [np.ones(len(new), np.int64), *graph.sums(part, layout.names)]
     sums = add_columns(places, len(labels), columns, (1 + layout.lowest_at, 1 + layout.highest_at))
 
@@ -100,7 +101,7 @@ def _border(context: TaskContext, part: int, grouping: Grouping) -> None:
     """A task: for each end of some edges, its count of neighbours, its faces and their area."""
     edges = merge_edges(grouping.shuffle("groups").gather(context, "edges", part, len(grouping.spec.adjacency.names)))
     inner = edges[:, 0] != 0
-    labels, places = np.unique(np.append(edges[:, 1], edges[inner, 0]), return_inverse=True)
+    labels, places = distinct(np.append(edges[:, 1], edges[inner, 0]))
     columns = [np.append(column, column[inner]) for column in (inner.astype(np.int64), edges[:, 2], edges[:, -1])]
     borders = add_columns(places, len(labels), columns, (3, 3))
     grouping.shuffle("borders").send(context, part, {"borders": ((labels - 1) // grouping.rows, labels, borders.T)})

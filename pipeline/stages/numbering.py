@@ -2,6 +2,7 @@
 
 4. number  here: the slabs, and which leaves of the merge tree each one needs
 5. number  each slab: its regions in order, their labels by chunk, and its part of the table
+6. number  if a graph follows, each chunk: its labels from all slabs
 """
 
 from collections.abc import Callable, Sequence
@@ -62,6 +63,8 @@ def reduce(runner: StageRunner, reduction: Reduction, task: Task, tables: Sequen
     [slabs] = runner.complete("number", task, 1, key=key("slabs"), here=True).facts
     task, size = partial(_number, reduction=reduction, tables=tables), slab_bytes(slabs["most"], reduction.layout.width)
     numbered = runner.complete("number", task, slabs["count"], key=key("number"), task_bytes=size).facts
+    if reduction.layout.extended:  # the graph and two layers all need each chunk's labels
+        runner.complete("number", partial(_store_labels, reduction=reduction), len(chunks), key=key("labels"))
     return Numbering(
         np.cumsum([1, *(facts["regions"] for facts in numbered)]),
         Tally.total(facts["tally"] for facts in numbered),
@@ -134,6 +137,12 @@ def _number(context: TaskContext, slab: int, reduction: Reduction, tables: Seque
     context.scratch.write(reduction.key("number"), slab, arrays, **facts)
 
 
+def _store_labels(context: TaskContext, chunk: int, reduction: Reduction) -> None:
+    """A task: collect the labels of one chunk's fragments."""
+    labels = Labels(context, reduction).collect(chunk, context.scratch.open(reduction.stage, chunk))
+    context.scratch.write(reduction.key("labels"), chunk, {"labels": labels})
+
+
 class Labels:
     """The labels that a finished reduction gives the fragments, as a task reads them."""
 
@@ -160,6 +169,10 @@ class Labels:
 
     def of_fragments(self, chunk: int, piece: Piece) -> np.ndarray:
         """The label of each fragment number of a chunk, whose piece is open. The number 0 has the label 0."""
+        return self._open("labels", chunk)["labels"] if self._reduction.layout.extended else self.collect(chunk, piece)
+
+    def collect(self, chunk: int, piece: Piece) -> np.ndarray:
+        """As `of_fragments`, from the slabs that have numbered them."""
         labels = np.zeros(piece.facts["fragments"] + 1, self._dtype)
         if len(labels) == 1:
             return labels

@@ -1,7 +1,6 @@
 """Objects: the regions' hierarchy, and its cut at one scale as a layer and a table."""
 
 import itertools
-from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -15,21 +14,24 @@ from pipeline.stages.layers import NumberedLayer, OpenChunks, label_dtype
 from pipeline.stages.lookup import Lookup, by_label
 from pipeline.stages.measure import Grouping, measure_and_paint
 from pipeline.stages.merging import Reduction
-from pipeline.stages.numbering import Numbering, Table, reduce
-from pipeline.stages.runner import StageRunner, Task, TaskContext
+from pipeline.stages.numbering import Numbering, Table
+from pipeline.stages.runner import StageRunner, TaskContext
 
 _KEY = "cut"
 _PARTS = 6  # that one task cuts; each also needs the part before it
 
 
-def reduce_and_merge(
-    runner: StageRunner, reduction: Reduction, task: Task, tables: Sequence[Table], amend: Amend | None = None
-) -> tuple[Numbering, Hierarchy]:
-    """As `numbering.reduce`, and then the regions' graph and hierarchy. `amend` may change the sums that are stored."""
+def graph_table(runner: StageRunner, amend: Amend | None = None) -> Table:
+    """The table that a reduction must write for `merge_regions`. `amend` may change the sums that are stored."""
+    assert runner.context.plan.objects is not None
+    return sums_table(runner.context.folder / HIERARCHY, runner.context.plan.objects.layout, amend)
+
+
+def merge_regions(runner: StageRunner, reduction: Reduction, numbered: Numbering) -> Hierarchy:
+    """Store the graph and the hierarchy of the regions that a reduction has numbered."""
     folder, spec = runner.context.folder / HIERARCHY, runner.context.plan.objects
     assert spec is not None
-    numbered = reduce(runner, reduction, task, [*tables, sums_table(folder, spec.layout, amend)])
-    return numbered, build_hierarchy(runner, *find_edges(runner, reduction, numbered, spec.adjacency, folder))
+    return build_hierarchy(runner, *find_edges(runner, reduction, numbered, spec.adjacency, folder))
 
 
 def make_objects(

@@ -42,13 +42,24 @@ def make_regions(
     """
     folder, spec = runner.context.folder, _spec(runner.context.plan)
     table = REGIONS.table_path(folder if table_is_final else folder / INTERIM)
-    numbered, hierarchy = find_regions(runner, keep_filtered, [numbering.Table(table, partial(_columns, spec=spec))])
+    numbered = find_regions(runner, keep_filtered, [numbering.Table(table, partial(_columns, spec=spec))])
     if not numbered.count:
         log.warning("every pixel is masked, so there are no regions")
-    open_chunks = partial(numbering.read_chunks, reduction=reduction_of(runner.context.plan))
-    paint_chunks(runner, REGIONS, label_dtype(numbered.count), open_chunks, numbered.tally)
-    if keep_filtered:
-        paint(runner, FILTERED, runner.context.plan.image.dtype, _read_filtered)
+    reduction, hierarchy = reduction_of(runner.context.plan), None
+    open_chunks = partial(numbering.read_chunks, reduction=reduction)
+
+    def write(runner: StageRunner) -> None:
+        paint_chunks(runner, REGIONS, label_dtype(numbered.count), open_chunks, numbered.tally)
+        if keep_filtered:
+            paint(runner, FILTERED, runner.context.plan.image.dtype, _read_filtered)
+
+    if runner.context.plan.objects:
+        from pipeline.stages.objects import merge_regions  # only a run with objects loads it
+
+        with runner.beside(write):
+            hierarchy = merge_regions(runner, reduction, numbered)
+    else:
+        write(runner)
     stored = Segmentation(folder, REGIONS, table, runner.manifest(REGIONS.path(folder), table))
     share = numbered.largest / numbered.tally.pixels if numbered.count else None
     return NumberedLayer(stored, numbered.count, numbered.tally, open_chunks, share), hierarchy
@@ -56,17 +67,16 @@ def make_regions(
 
 def find_regions(
     runner: StageRunner, keep_filtered: bool = False, tables: Sequence[numbering.Table] = ()
-) -> tuple[numbering.Numbering, "Hierarchy | None"]:
-    """Steps 1 and 2, and the hierarchy if the plan has objects."""
-    reduction, task = reduction_of(runner.context.plan), partial(_segment, keep_filtered=keep_filtered)
+) -> numbering.Numbering:
+    """Steps 1 and 2. If the plan has objects, it also stores the sums of their graph."""
     if runner.context.plan.objects:
-        from pipeline.stages.objects import reduce_and_merge  # only a run with objects loads it
+        from pipeline.stages.objects import graph_table
 
-        numbered, hierarchy = reduce_and_merge(runner, reduction, task, tables)
-    else:
-        numbered, hierarchy = numbering.reduce(runner, reduction, task, tables), None
+        tables = [*tables, graph_table(runner)]
+    task = partial(_segment, keep_filtered=keep_filtered)
+    numbered = numbering.reduce(runner, reduction_of(runner.context.plan), task, tables)
     runner.fragments = numbered.fragments
-    return numbered, hierarchy
+    return numbered
 
 
 def _columns(labels: np.ndarray, sums: np.ndarray, spec: RegionSpec) -> dict[str, np.ndarray]:

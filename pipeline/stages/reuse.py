@@ -29,7 +29,7 @@ from pipeline.stages.components import label_components
 from pipeline.stages.layers import NumberedLayer, label_dtype, paint_chunks
 from pipeline.stages.merging import Reduction
 from pipeline.stages.numbering import Table, reduce
-from pipeline.stages.objects import reduce_and_merge
+from pipeline.stages.objects import graph_table, merge_regions
 from pipeline.stages.runner import StageRunner, TaskContext
 
 _COPY_TASKS = 64
@@ -74,13 +74,14 @@ def reuse_regions(
             amend = partial(
                 _mode_sums, rows=rows.indexed(), channels=layout.channels, steps=spec.features.steps_per_unit
             )
-            numbered, hierarchy = reduce_and_merge(runner, reduction, task, tables, amend)
-        else:
-            numbered = reduce(runner, reduction, task, tables)
+            tables.append(graph_table(runner, amend))
+        numbered = reduce(runner, reduction, task, tables)
         if numbered.count != count or tally not in (None, numbered.tally):
             raise UserError(
                 f"{REGIONS.path(folder)} does not agree with its table: a file of one is missing or damaged"
             )
+        if plan.objects:
+            hierarchy = merge_regions(runner, reduction, numbered)
     if remeasures:
         regions = Segmentation(own, REGIONS, table, runner.manifest(REGIONS.path(own), table))
     layer = NumberedLayer(regions, count, tally, open_chunks, _largest_share(earlier) if count else None)
@@ -104,7 +105,7 @@ def _measured_the_same(earlier: Result, config: Config, runner: StageRunner) -> 
 
 def read_stored(context: TaskContext, block: Box, regions: Segmentation) -> list[LabelledChunk]:
     """A block of a stored layer, as one chunk."""
-    return [LabelledChunk.encode(regions.read(block), block)]
+    return [LabelledChunk.encode(regions.read_in_strips(block), block)]
 
 
 def _copy(runner: StageRunner, earlier: Result, folders: list[Path]) -> None:

@@ -1,17 +1,20 @@
 """What runs the tasks of a stage, and the context that each task is given."""
 
+import copy
 import hashlib
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from pipeline.base.branches import Branches
 from pipeline.base.budget import reserve
 from pipeline.base.device import DeviceChoice, Hardware
 from pipeline.base.errors import DamagedError
@@ -22,6 +25,8 @@ from pipeline.plan.sizing import REDUCTION_BYTES
 from pipeline.results.manifest import Checksums, Manifest, StoredFile
 from pipeline.results.scratch import Scratch
 from pipeline.sources import Source
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -121,6 +126,18 @@ class StageRunner:
         started = time.perf_counter()
         yield
         self.seconds[stage] = self.seconds.get(stage, 0) + time.perf_counter() - started
+
+    @contextmanager
+    def beside(self, stages: Callable[["StageRunner"], Value]) -> Iterator[Future[Value]]:
+        """Run some stages in a branch, while the block runs others. Neither may read what the other leaves."""
+        other, scratch = copy.copy(self), self.context.scratch
+        other.context, other.files = replace(self.context, scratch=Scratch(scratch.root, dict(scratch.lineages))), {}
+        before = set(scratch.lineages.items())
+        with Branches() as branches:
+            yield (outcome := branches.start(partial(stages, other)))
+        outcome.result()
+        scratch.lineages.update(other.context.scratch.lineages.items() - before)
+        self._lineage, self.files = _digest(f"{self._lineage} {other._lineage}".encode()), self.files | other.files
 
     def note_reused(self, chunks: int) -> None:
         """Note how many chunks an interrupted run had finished. The first stage that reads chunks counts."""

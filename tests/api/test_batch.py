@@ -2,6 +2,7 @@
 
 import csv
 import gc
+import threading
 
 import numpy as np
 import psutil
@@ -9,10 +10,11 @@ import pytest
 import yaml
 
 import pipeline
+from pipeline.api import image_run
 from pipeline.api import run as runner
 from pipeline.cli import main
 from tests.support.images import patches
-from tests.support.runs import config_for, save
+from tests.support.runs import config_for, contents, save
 
 
 @pytest.fixture
@@ -53,6 +55,32 @@ def test_a_damaged_slide_is_named_and_the_rest_finish_on_one_cluster(tmp_path, c
     assert main(["run", config, "--set", "meanshift.min_size=3"]) == 2
 
 
+def test_inputs_that_run_at_once_keep_their_own_results_and_warnings(tmp_path, capsys, monkeypatch, config):
+    save(tmp_path / "slides" / "d.tif", np.zeros((40, 40, 3), np.uint8))
+    (tmp_path / "slides" / "e.tif").write_bytes(b"II*\0")
+    settings = ["--set", "mask={channel: 0, above: 0}", "--set", "objects={}"]
+    assert main(["run", config, *settings, "--output", str(tmp_path / "in turn")]) == 1
+    assert "[d]" not in capsys.readouterr().err
+
+    meeting, run_image = threading.Barrier(3, timeout=60), image_run.run_image
+
+    def together(config, *rest):
+        if not config.output.path.endswith("=a"):
+            meeting.wait()
+        run_image(config, *rest)
+
+    monkeypatch.setattr(image_run, "run_image", together)
+    assert main(["run", config, *settings, "--set", "compute.workers=2"]) == 1
+    assert "warning: [d] every pixel is masked" in capsys.readouterr().err
+    assert [row["status"] for row in summary(tmp_path).values()] == ["done"] * 4 + ["failed"]
+    for name in ("=a", "b", "c", "d"):
+        ours, theirs = (pipeline.Result(tmp_path / folder / name) for folder in ("out", "in turn"))
+        assert contents(ours.path) == contents(theirs.path)
+        assert ours.record.warnings == theirs.record.warnings
+        assert bool(ours.record.warnings) == (name == "d")
+        assert main(["verify", str(ours.path)]) == 0
+
+
 def test_shards_share_the_folder_and_its_summary(tmp_path, config):
     assert list(pipeline.run(config, shard=(1, 2)).results) == ["b"]
     assert list(pipeline.run(config, shard=(0, 2)).results) == ["=a", "c"]
@@ -86,8 +114,6 @@ def test_a_folder_of_other_files_is_refused(tmp_path, config):
 
 
 def test_open_files_and_the_schedulers_tasks_do_not_pile_up(tmp_path, monkeypatch, config):
-    from pipeline.api import image_run
-
     for number in range(12):
         (tmp_path / "slides" / f"z{number}.tif").hardlink_to(tmp_path / "slides" / "b.tif")
     seen, run_image = [], image_run.run_image
