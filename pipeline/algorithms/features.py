@@ -6,7 +6,6 @@ from typing import Literal
 
 import numpy as np
 
-from pipeline.algorithms import luv
 from pipeline.base.errors import UserError
 
 Space = Literal["luv", "scaled", "raw"]
@@ -60,11 +59,12 @@ class FeatureMap:
     def to_pixels(self, features: np.ndarray, dtype: np.dtype) -> np.ndarray:
         """Convert features, channel first, back to the image's own colours and type. Masked pixels become 0."""
         if self.space == "luv":
-            values = luv.to_rgb(features / self.steps_per_unit)
-        else:
-            values = (features.T / self.gains + self.offsets).T
-            if dtype.kind != "f":
-                values = np.clip(np.floor(values + 0.5), np.iinfo(dtype).min, np.iinfo(dtype).max)
+            from pipeline.algorithms.rgb import to_rgb  # it loads numba
+
+            return to_rgb(features, self.steps_per_unit).astype(dtype, copy=False)
+        values = (features.T / self.gains + self.offsets).T
+        if dtype.kind != "f":
+            values = np.clip(np.floor(values + 0.5), np.iinfo(dtype).min, np.iinfo(dtype).max)
         return np.where(features[0] == MASKED, 0, values).astype(dtype)
 
 

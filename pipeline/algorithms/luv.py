@@ -1,4 +1,4 @@
-"""Conversion between 8-bit sRGB and CIE L*u*v* (D65). Every back end converts to L*u*v* with these integer tables:
+"""Conversion from 8-bit sRGB to CIE L*u*v* (D65). Every back end uses these integer tables:
 
     linear = LINEAR[value]                                          20 fraction bits
     X, Y, Z = MATRIX @ linear >> 12                                 24 fraction bits
@@ -11,9 +11,9 @@ No table entry is within 1e-6 of a rounding tie, so the last bits of a host's `p
 
 import numpy as np
 
-_TO_XYZ = np.array([[0.412453, 0.357580, 0.180423], [0.212671, 0.715160, 0.072169], [0.019334, 0.119193, 0.950227]])
-_KNEE = (6 / 29) ** 3
-_SLOPE = (29 / 3) ** 3
+TO_XYZ = np.array([[0.412453, 0.357580, 0.180423], [0.212671, 0.715160, 0.072169], [0.019334, 0.119193, 0.950227]])
+KNEE = (6 / 29) ** 3
+SLOPE = (29 / 3) ** 3
 
 
 def unrounded_tables() -> tuple[np.ndarray, np.ndarray]:
@@ -21,12 +21,12 @@ def unrounded_tables() -> tuple[np.ndarray, np.ndarray]:
     level = np.arange(256) / 255
     linear = np.where(level <= 0.04045, level / 12.92, ((level + 0.055) / 1.055) ** 2.4)
     luminance = np.arange(4098) / 4096
-    lightness = np.where(luminance <= _KNEE, luminance * _SLOPE, 116 * np.cbrt(luminance) - 16)
+    lightness = np.where(luminance <= KNEE, luminance * SLOPE, 116 * np.cbrt(luminance) - 16)
     return linear * 2**20, lightness * 2**16
 
 
 LINEAR, LIGHTNESS = (np.rint(table).astype(np.int64) for table in unrounded_tables())
-MATRIX = np.rint(_TO_XYZ * 2**16).astype(np.int64)
+MATRIX = np.rint(TO_XYZ * 2**16).astype(np.int64)
 _X, _Y, _Z = MATRIX.sum(axis=1)
 WHITE = (np.array([4 * _X, 9 * _Y]) << 24) // (_X + 15 * _Y + 3 * _Z)
 
@@ -34,16 +34,3 @@ WHITE = (np.array([4 * _X, 9 * _Y]) << 24) // (_X + 15 * _Y + 3 * _Z)
 def gain(steps_per_unit: float) -> int:
     """The fixed-point factor that turns L*u*v* values into feature steps."""
     return round(steps_per_unit * 2**20)
-
-
-def to_rgb(luv: np.ndarray) -> np.ndarray:
-    """The nearest 8-bit sRGB of L*u*v* values. Both have the channel axis first."""
-    lightness = np.maximum(luv[0], 1e-9)
-    root = (lightness + 16) / 116
-    y = np.where(lightness <= _KNEE * _SLOPE, lightness / _SLOPE, root * root * root)
-    u = luv[1] / (13 * lightness) + WHITE[0] / 2**24
-    v = np.maximum(luv[2] / (13 * lightness) + WHITE[1] / 2**24, 1e-9)
-    x, z = y * 9 * u / (4 * v), y * (12 - 3 * u - 20 * v) / (4 * v)
-    midpoints = (LINEAR[1:] + LINEAR[:-1]) / 2**21
-    rgb = [np.searchsorted(midpoints, a * x + b * y + c * z) for a, b, c in np.linalg.inv(_TO_XYZ)]
-    return np.array(rgb, dtype=np.uint8)
