@@ -1,11 +1,14 @@
 // The mean-shift filter for any radius, channel count and feature span: a thread for each pixel, 32-bit features.
 // `half_lengths` is MeanShift.half_lengths along x. The output is the box of `shape` at `start` in the window.
+// With SPILLS it filters only the pixels in `spilled`, which filter_tiled.cu has listed after their count.
 
 KERNEL filter_general(GLOBAL const int* RESTRICT features, Vec window, Vec start, Vec shape,
-                      GLOBAL const i16* RESTRICT half_lengths, GLOBAL int* RESTRICT filtered) {
-    if (ITEM >= volume(shape)) return;
+                      GLOBAL const i16* RESTRICT half_lengths, GLOBAL int* RESTRICT filtered,
+                      GLOBAL const int* RESTRICT spilled) {
+    if (ITEM >= (SPILLS ? spilled[0] : volume(shape))) return;
+    const int target = SPILLS ? spilled[1 + ITEM] : ITEM;
     const i64 plane = volume(window);
-    const Vec pixel = plus(unravel(ITEM, shape), start);
+    const Vec pixel = plus(unravel(target, shape), start);
     Centre centre = {{0, 0, 0}, {0}, 0};
     for (int c = 0; c < CHANNELS; c++) centre.feature[c] = features[c * plane + ravel(pixel, window)];
 
@@ -36,5 +39,5 @@ KERNEL filter_general(GLOBAL const int* RESTRICT features, Vec window, Vec start
         }
         moving = step_centre(&centre, &sums);
     }
-    for (int c = 0; c < CHANNELS; c++) filtered[(i64)c * volume(shape) + ITEM] = centre.feature[c];
+    for (int c = 0; c < CHANNELS; c++) filtered[(i64)c * volume(shape) + target] = centre.feature[c];
 }

@@ -6,6 +6,9 @@
 // A window is COLUMNS x ROWS lines of LINE pixels, along y in 2-D and along z in 3-D. Centres lie anywhere, so lanes
 // that read their windows in the same order would collide in the memory banks. Each starts at another line instead,
 // chosen by address: at every step the lanes of a warp read different banks.
+//
+// Where a complete halo would leave no room for a tile, it is cut short (SPILLS). The few pixels whose centres then
+// drift out of it are listed, and filter_general.cu filters those.
 
 #if RANGE_STEPS != 64
 #error "add_pixel packs differences into bytes, which needs 64 steps in a range radius"
@@ -86,6 +89,17 @@ FUNCTION void widen(u32* totals, int* wide) {
     for (int w = 0; w < WORDS; w++) totals[w] = 0;
 }
 
+// The first cell of a centre's window, from its pixel.
+FUNCTION Vec first_cell(const Centre* centre) {
+    return vec(AXES == 3 ? window_start(centre->at.z, RADIUS_Z) : 0, window_start(centre->at.y, RADIUS_Y),
+               window_start(centre->at.x, RADIUS_X));
+}
+
+FUNCTION bool is_held(Vec corner) {
+    const Vec window = AXES == 3 ? vec(LINE, ROWS, COLUMNS) : vec(1, LINE, COLUMNS);
+    return contains(minus(vec(HELD_Z + 1, HELD_Y + 1, HELD_X + 1), window), corner);
+}
+
 FUNCTION void sum_window(LOCAL const Cell* tile, LOCAL const Reach* half_lengths, Vec pixel, const Centre* centre,
                          Sums* sums) {
     u32 shift[WORDS], totals[WORDS];
@@ -96,9 +110,7 @@ FUNCTION void sum_window(LOCAL const Cell* tile, LOCAL const Reach* half_lengths
         u32 field = (u32)(RANGE_STEPS - centre->feature[c]) << 16 * (c % 2);
         shift[c / 2] = c % 2 ? shift[c / 2] + field : field;
     }
-    const Vec first = vec(AXES == 3 ? window_start(centre->at.z, RADIUS_Z) : 0, window_start(centre->at.y, RADIUS_Y),
-                          window_start(centre->at.x, RADIUS_X));
-    const Vec corner = plus(pixel, first);
+    const Vec first = first_cell(centre), corner = plus(pixel, first);
     const int along = AXES == 3 ? centre->at.z - SUBPIXELS * first.z : centre->at.y - SUBPIXELS * first.y;
     const int bank = THREAD * (CHANNELS == 1 ? 2 : 1);
     int count = 0, columns = 0, rows = 0, places = 0, wide[CHANNELS] = {0};
@@ -135,8 +147,10 @@ FUNCTION void sum_window(LOCAL const Cell* tile, LOCAL const Reach* half_lengths
 }
 
 // Features minus `bias` lie in 64..65407. `half_lengths` is MeanShift.half_lengths along the lines.
+// With SPILLS, `spilled` starts with a count of 0, which the listed pixels follow.
 KERNEL filter_tiled(GLOBAL const int* RESTRICT features, Vec window, Vec start, Vec shape,
-                    GLOBAL const i16* RESTRICT half_lengths, GLOBAL int* RESTRICT filtered, int bias) {
+                    GLOBAL const i16* RESTRICT half_lengths, GLOBAL int* RESTRICT filtered, int bias,
+                    GLOBAL int* spilled) {
     SHARED_LARGE(Cell, tile, PLANES * CELLS);
     SHARED Reach reaches[HALF_LENGTHS];
     SHARED int taken;
@@ -188,8 +202,11 @@ KERNEL filter_tiled(GLOBAL const int* RESTRICT features, Vec window, Vec start, 
             sum_window(tile, reaches, pixel, &centre, &sums);
             moving = step_centre(&centre, &sums);
         }
+        const bool spills = SPILLS && moving && !is_held(plus(pixel, first_cell(&centre)));
+        moving = moving && !spills;
         if (more && !moving) {
             int target = ravel(plus(origin, minus(pixel, halo)), shape);
+            if (spills) spilled[1 + ATOMIC_ADD(spilled, 1)] = target;
 #pragma unroll
             for (int c = 0; c < CHANNELS; c++)
                 filtered[(i64)c * volume(shape) + target] = !masked ? centre.feature[c] + bias : c ? 0 : MASKED;

@@ -124,6 +124,22 @@ def test_opencl_keeps_within_a_small_devices_limits(monkeypatch):
     assert 0 < max(program.shared_bytes for program in programs) < 32 * 1024
 
 
+@pytest.mark.parametrize(("shape", "channels", "radii"), [((60, 90), 2, (12, 12)), ((22, 24, 26), 1, (3, 3, 3))])
+@pytest.mark.parametrize("kind", ["opencl", "cuda"])
+def test_centres_that_leave_a_short_halo_are_filtered_all_the_same(kind, monkeypatch, shape, channels, radii):
+    gpu = open_backend(kind)
+    runtime, lists = gpu.runtime, []
+    small, zeros = dataclasses.replace(runtime.capabilities, shared_bytes=48 * 1024), runtime.zeros
+    monkeypatch.setattr(runtime, "capabilities", small)
+    monkeypatch.setattr(runtime, "zeros", lambda *arguments: lists.append(zeros(*arguments)) or lists[-1])
+    rng = np.random.default_rng(0)
+    # Centres climb towards the planes where fewest pixels are masked, which lie across the tiles' borders.
+    density = np.exp(-3 * (np.indices(shape).sum(axis=0) % (3 * radii[0])) / radii[0] / 2)
+    check_filter(gpu, rng.integers(0, 50, (*shape, channels), np.int32), rng.random(shape) < density, radii)
+    with gpu.stream():
+        assert gpu.to_host(lists[-1])[0] > 0
+
+
 FILTER_CASES = [
     ((110, 120), 3, (7, 7)),
     ((40, 50), 1, (3.3, 5.1)),

@@ -26,19 +26,22 @@ def filter_features(runtime: Runtime, features: Features, box: Box, meanshift: M
         defines |= {f"RADIUS_{axis}": radius, f"WEIGHT_{axis}": weight}
     filtered = runtime.empty((channels, *box.shape), np.int32)
     boxes = {"window": tuple(window), "start": box.start, "shape": box.shape}
-    common = {"features": features.values, "filtered": filtered, **boxes}
-
-    limits = runtime.capabilities
-    tiling = choose_tiling(meanshift, channels, limits.shared_bytes, limits.group_threads)
-    if tiling is None or features.highest - features.lowest > NARROW_SPAN:
-        program = runtime.program("centre.cuh", "filter_general.cu", threads=128, **defines)
-        half_lengths = runtime.upload(meanshift.half_lengths(2))
-        runtime.launch(program, "filter_general", box.size, **common, half_lengths=half_lengths)
-    else:
+    limits, tiling = runtime.capabilities, None
+    if features.highest - features.lowest <= NARROW_SPAN:
+        tiling = choose_tiling(meanshift, channels, limits.shared_bytes, limits.group_threads)
+    spills = tiling is not None and tiling.spills
+    spilled = runtime.zeros(1 + box.size, np.int32) if spills else filtered  # without spills, no kernel touches it
+    common = {"features": features.values, "filtered": filtered, "spilled": spilled, **boxes}
+    defines["SPILLS"] = int(spills)
+    if tiling is not None:
         sizes = {"threads": tiling.threads, "shared_bytes": tiling.shared_bytes}
         program = runtime.program("centre.cuh", "filter_tiled.cu", **sizes, **defines, **tiling.defines)
         half_lengths = runtime.upload(meanshift.half_lengths(3 - meanshift.axes))
         items = len(Grid(box.shape, tiling.tile)) * tiling.threads
         bias = features.lowest - RANGE_STEPS
         runtime.launch(program, "filter_tiled", items, **common, half_lengths=half_lengths, bias=bias)
+    if tiling is None or spills:
+        program = runtime.program("centre.cuh", "filter_general.cu", threads=128, **defines)
+        half_lengths = runtime.upload(meanshift.half_lengths(2))
+        runtime.launch(program, "filter_general", box.size, **common, half_lengths=half_lengths)
     return filtered

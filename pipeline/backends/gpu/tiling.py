@@ -16,6 +16,7 @@ _SHORT_RADIUS = 248  # up to this it fits 31, and the line's half length a byte
 _MAX_CHANNELS = 32  # past this the centre, its sums and the pixel no longer fit registers
 _MIN_TILE = 256  # pixels; a smaller tile spends its time on the halo
 _LARGE_TILE = 3072  # pixels
+_DRIFTS = (2, 1, 0.5)  # in radii, for which a halo is tried; no centre drifts further than the first
 _RESERVED = 1024  # bytes of shared memory that a driver keeps for each group
 _THREADS = 768  # on a processor; fewer do not hide the latency of shared memory
 _PIXELS_PER_THREAD = 6  # with fewer, lanes idle while a tile's last centres converge
@@ -33,6 +34,7 @@ class Tiling:
     axes: int
     threads: int
     shared_bytes: int
+    spills: bool  # whether a centre can drift out of the halo
 
     @property
     def defines(self) -> dict[str, int]:
@@ -61,16 +63,24 @@ def fullest_window(meanshift: MeanShift) -> int:
 @lru_cache(maxsize=64)
 def choose_tiling(meanshift: MeanShift, channels: int, shared_bytes: int, group_threads: int) -> Tiling | None:
     """The best tiling for a device, or None if the settings are past the tiled kernel's limits or no tile fits."""
-    radii, axes = meanshift.radii, meanshift.axes
-    if channels > _MAX_CHANNELS or max(radii) > _MAX_RADIUS:
+    if channels > _MAX_CHANNELS or max(meanshift.radii) > _MAX_RADIUS:
         return None
+    complete, *short = (_tiling(meanshift, channels, shared_bytes, group_threads, drift) for drift in _DRIFTS)
+    if complete and 2 * math.prod(complete.tile) >= _LARGE_TILE:
+        return complete
+    return next(filter(None, short), complete)
+
+
+def _tiling(meanshift: MeanShift, channels: int, shared_bytes: int, group_threads: int, drift: float) -> Tiling | None:
+    """The largest tile whose halo lets each centre drift by so many radii."""
+    radii, axes, spills = meanshift.radii, meanshift.axes, drift < _DRIFTS[0]
     # Lanes cycle through the lines of a window, so the axes across the lines are padded to a power of two.
     window = vec(
         span if axis <= 3 - axes else 1 << (span - 1).bit_length() for axis, span in enumerate(meanshift.spans)
     )
-    halo = vec(-(-3 * radius // SUBPIXELS) - 1 for radius in radii)
+    halo = vec(ceil_div(int((drift + 1) * radius), SUBPIXELS) - 1 for radius in radii)
     margin = vec(
-        h + r // SUBPIXELS + w if a >= 3 - axes else 0
+        h + int((drift - 1) * r // SUBPIXELS) + w if a >= 3 - axes else 0
         for a, (h, r, w) in enumerate(zip(halo, radii, window, strict=True))
     )
     cell_bytes = 2 * channels if channels <= 2 else 8 * ceil_div(channels, 4)
@@ -80,13 +90,13 @@ def choose_tiling(meanshift: MeanShift, channels: int, shared_bytes: int, group_
     budgets = [min(shared_bytes, 228 * 1024) // groups - _RESERVED - table_bytes for groups in (2, 1)]
     shared, alone = (_largest_tile(budget // cell_bytes, margin, window, axes) for budget in budgets)
     tile, groups = (shared, 2) if math.prod(shared) >= _LARGE_TILE else (alone, 1)
-    if math.prod(tile) < _MIN_TILE:
+    if math.prod(tile) < (_LARGE_TILE if spills else _MIN_TILE):
         return None
     held = vec(t + m for t, m in zip(tile, margin, strict=True))
     threads = min(max(math.prod(tile) // _PIXELS_PER_THREAD // 128, 1) * 128, _THREADS // groups, group_threads)
     line = window[3 - axes]
     summed = math.prod(window) // line if fullest_window(meanshift) <= _MAX_SUMMED else _MAX_SUMMED // line
-    return Tiling(tile, halo, held, window, summed, axes, threads, math.prod(held) * cell_bytes)
+    return Tiling(tile, halo, held, window, summed, axes, threads, math.prod(held) * cell_bytes, spills)
 
 
 def _largest_tile(cells: int, margin: Vec, window: Vec, axes: int) -> Vec:
