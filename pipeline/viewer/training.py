@@ -30,7 +30,7 @@ from pipeline.viewer.painting import as_rgb
 from pipeline.viewer.windows import Placement, Window
 
 MOST_PIXELS = 2**21  # that are classified at once
-_MARGINS = {2: 32, 3: 8}  # pixels along x around the view, by the number of axes: features need their neighbours
+_MARGINS = {2: 32, 3: 9}  # pixels along x around the view, by the number of axes: features need their neighbours
 _SECTIONS = ("input", "features", "mask", "regions_from", "svm")  # those that training reads
 
 

@@ -22,7 +22,8 @@ NAMES = {1: "<script>document.title='run'</script>", 2: "=1+1", 7: "Stroma & <b>
 def report(folder, **selection):
     result = pipeline.Result(folder)
     result.record.config["input"] |= selection
-    return report_page(result, result.source()).decode()
+    (folder / "report.html").write_bytes(page := report_page(result, result.source()))
+    return page.decode()
 
 
 def pictures(page, alt):

@@ -37,7 +37,7 @@ def test_draw_train_and_run_the_command(page, copy_of, on_threads, kind, over):
     folder, image = copy_of(kind)
     before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
     info, plane = pipeline.Result(folder).record.image, (5,) if kind == "stack" else ()
-    page.open(folder, image, **VIEW, z=5, correct="on")
+    page.open(folder, image, **VIEW, z=5, correct="on", instances="off")
     page.until("#train-state", "Draw in two classes")
     add_class(page, DARK)
     page.drag((14.5, 15.5), (21.5, 15.5))
