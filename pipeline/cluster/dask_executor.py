@@ -25,6 +25,7 @@ from pipeline.cluster.worker import Failure, Unfit, run_task
 
 SENT_AT_ONCE = 1024  # tasks that are sent to the scheduler together; at most twice as many are unfinished
 _RUN_AGAIN = object()  # in place of a result
+_Fetch = concurrent.futures.Future[Any]  # of a task's result
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,8 @@ class DaskExecutor:
         name, numbers = f"{title(stage)}-{uuid.uuid4().hex}", itertools.count()  # the dashboard groups tasks by name
         waiting = (_Task(item, self._roster.crashes) for item in items)
         again: list[_Task] = []
-        running: dict[Future, _Task] = {}
-        finished: queue.SimpleQueue[Future] = queue.SimpleQueue()
+        running: dict[_Fetch, tuple[Future, _Task]] = {}
+        finished: queue.SimpleQueue[_Fetch] = queue.SimpleQueue()
         shown: deque[Future] = deque(maxlen=16 * SENT_AT_ONCE)  # the dashboard counts only tasks that have a future
         priority, losses = current_branch().priority, self._pool.losses
 
@@ -65,15 +66,8 @@ class DaskExecutor:
                 call, [task.item for task in tasks], key=keys, pure=False, priority=priority, **where
             )
             for future, task in zip(futures, tasks, strict=True):
-                running[future] = task
-                future.add_done_callback(finished.put)
-
-        def check() -> None:
-            nonlocal losses
-            self._pool.check()
-            if losses != self._pool.losses:  # Dask would run a lost worker's finished tasks again, for futures we hold
-                losses = self._pool.losses
-                _release(shown)
+                running[fetch := self._fetch(future)] = future, task
+                fetch.add_done_callback(finished.put)
 
         self._pool.restart_timeout()
         try:
@@ -85,31 +79,36 @@ class DaskExecutor:
                     again = []
                 if not running and not again:
                     return
-                check()
+                self._pool.check()
+                if losses != self._pool.losses:  # Dask would run a lost worker's finished tasks again, if we held them
+                    losses = self._pool.losses
+                    _release(shown)
                 try:
-                    future = finished.get(timeout=CHECK_SECONDS)
+                    fetch = finished.get(timeout=CHECK_SECONDS)
                 except queue.Empty:
                     continue
-                result = self._result(future, running[future], stage, check)
+                result = self._result(fetch, running[fetch][1], stage)
+                future, sent = running.pop(fetch)
                 if result is _RUN_AGAIN:
-                    again.append(running.pop(future))
+                    again.append(sent)
                     future.release()
                 else:
                     self._roster.finished += 1
                     shown.append(future)
-                    yield running.pop(future).item, result
+                    yield sent.item, result
         finally:
+            # This ends their fetches too. Cancelling a fetch would cancel the request that it shares with others.
             if running and self.client.status == "running":
-                self.client.cancel(list(running))
+                self.client.cancel([future for future, _ in running.values()])
             _release(shown)
 
-    def _result(self, future: Future, task: _Task, stage: str, check: Callable[[], None]) -> Any:
-        """Fetch a finished task's result. If its worker has just left, that waits until the task has run again."""
+    def _fetch(self, future: Future) -> _Fetch:
+        """Ask for a task's result, without waiting. A busy worker is slow to answer, so requests must overlap."""
         gather = self.client.gather(future, asynchronous=True)
-        fetch = asyncio.run_coroutine_threadsafe(gather, self.client.loop.asyncio_loop)  # type: ignore[union-attr]
+        return asyncio.run_coroutine_threadsafe(gather, self.client.loop.asyncio_loop)  # type: ignore[union-attr]
+
+    def _result(self, fetch: _Fetch, task: _Task, stage: str) -> Any:
         try:
-            while not concurrent.futures.wait([fetch], CHECK_SECONDS).done:
-                check()
             result = fetch.result()
         except KilledWorker as error:
             # Dask also counts workers that left with their job or machine. The launcher limits how often that happens.
@@ -118,8 +117,6 @@ class DaskExecutor:
             raise RunError(
                 f"a task of the stage '{title(stage)}' crashed every worker that ran it: try a lower compute.chunk"
             ) from error
-        finally:
-            fetch.cancel()
         if isinstance(result, Failure):
             raise result.error
         if isinstance(result, Unfit):
