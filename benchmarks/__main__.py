@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import logging
 import platform
 import sys
 from pathlib import Path
@@ -52,6 +53,7 @@ def main() -> int:
     if not options.slide.is_file():
         parser.error(f"{options.slide} does not exist")
 
+    logging.getLogger("pipeline").addHandler(logging.NullHandler())  # some rows provoke warnings, and count them
     device, cores = get_backend("auto").device, allowed_cores()
     gpu = device.name if device.kind == "cuda" else "no CUDA GPU"
     print(f"{gpu}; {cores} cores of {_processor()}; {allowed_memory() / 2**30:.0f} GiB\n")

@@ -121,7 +121,6 @@ def run_image(
         raise
     finally:
         preloading.join()
-    retry(folder.clean_up)
 
 
 def _plan(

@@ -205,11 +205,13 @@ def _run_one(
             _check_complete(Result(folder.path))
             return Result(folder.path)
         try:
-            with start(math.prod(image.info.shape)) as executor:
+            with Branches() as branches, start(math.prod(image.info.shape)) as executor:
                 from pipeline.api.image_run import run_image  # it loads numba, which takes a second, as workers start
                 from pipeline.plan.shared import NOTHING_SHARED
 
                 run_image(config, source, folder, executor, started, shared or NOTHING_SHARED, warnings)
+                cleaned = branches.start(partial(retry, folder.clean_up))  # while the workers end
+            cleaned.result()
         except OSError as error:
             if error.errno is None:
                 raise

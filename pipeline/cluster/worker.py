@@ -9,8 +9,10 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import numpy as np
 from distributed import Worker, get_worker
 
+from pipeline.algorithms.features import FeatureMap, Pixels
 from pipeline.backends import get_backend, why_unavailable
 from pipeline.base.device import DeviceChoice, DeviceKind, Hardware
 from pipeline.base.errors import RunError, UserError
@@ -71,7 +73,9 @@ def warm_up(choice: DeviceChoice) -> None:
 
     def open_device() -> None:
         with suppress(UserError):  # the probe reports it
-            get_backend(choice)
+            if (backend := get_backend(choice)).device.kind == "cuda":
+                with backend.stream():  # the first kernel starts the compiler, even if it is cached
+                    backend.features(Pixels(np.zeros((1, 1, 1, 3), np.uint8)), FeatureMap("luv", 3, 1, 1))
 
     threading.Thread(target=open_device).start()
     from pipeline.base.jit import load_numba
