@@ -116,7 +116,9 @@ class Annotations:
         if not len(usable):
             raise UserError(f"{self.path}: all its shapes lie outside the part of the image that input.roi selects")
         if len(usable) < len(classified):
-            self.skipped.append(f"{len(classified) - len(usable)} shapes outside the image or input.roi")
+            self.skipped.append(
+                f"{len(classified) - len(usable)} of {len(shapes)} shapes, which lie outside the image or input.roi"
+            )
         return usable
 
 
