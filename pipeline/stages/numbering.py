@@ -64,7 +64,8 @@ def reduce(runner: StageRunner, reduction: Reduction, task: Task, tables: Sequen
     task, size = partial(_number, reduction=reduction, tables=tables), slab_bytes(slabs["most"], reduction.layout.width)
     numbered = runner.complete("number", task, slabs["count"], key=key("number"), task_bytes=size).facts
     if reduction.layout.extended:  # the graph and two layers all need each chunk's labels
-        runner.complete("number", partial(_store_labels, reduction=reduction), len(chunks), key=key("labels"))
+        task = partial(_store_labels, reduction=reduction)
+        runner.complete("number", task, len(chunks), key=key("labels"), brief=True)
     return Numbering(
         np.cumsum([1, *(facts["regions"] for facts in numbered)]),
         Tally.total(facts["tally"] for facts in numbered),

@@ -28,6 +28,8 @@ from pipeline.sources import Source
 
 Value = TypeVar("Value")
 
+_LEAST_BUNDLES, _MOST_BUNDLED = 32, 8  # of brief tasks
+
 
 @dataclass(frozen=True)
 class TaskContext:
@@ -184,11 +186,13 @@ class StageRunner:
         task_bytes: int = 0,
         here: bool = False,
         chained: bool = True,
+        brief: bool = False,
     ) -> Completed:
         """Run those of the tasks 0 to `count` that are not finished.
 
         Their pieces have the key `key`, by default the stage's. `pixels` weighs a task for the progress bar.
         `task_bytes` is the most memory that one takes, if that can be much. With `here` they run in this process.
+        Tasks that are `brief` are sent a few at a time, since scheduling one would cost as much as running it.
 
         A stage that is not `chained` leaves the lineage as it is, so a resumed run may skip it. Its pieces must follow
         from its key and from the chained stages before it.
@@ -200,6 +204,11 @@ class StageRunner:
         if here:
             with self.timed(stage):
                 receipts |= {index: retry(finish, self.context, index) for index in unfinished}
+        elif brief:
+            size = min(max(len(unfinished) // _LEAST_BUNDLES, 1), _MOST_BUNDLED)
+            bundles = [unfinished[start : start + size] for start in range(0, len(unfinished), size)]
+            for bundle, found in self.each(stage, partial(_finish_each, finish=finish), bundles):
+                receipts.update(zip(bundle, found, strict=True))
         else:
             for index, receipt in self.each(stage, finish, unfinished, pixels):
                 receipts[index] = receipt
@@ -246,6 +255,12 @@ def _intact(context: TaskContext, index: int, key: str) -> Receipt | None:
             StoredFile(context.folder / name, checksum).checked(again=True)
         return Receipt(piece.checksum, piece.facts)
     return None
+
+
+def _finish_each(
+    context: TaskContext, bundle: list[int], finish: Callable[[TaskContext, int], Receipt]
+) -> list[Receipt]:
+    return [finish(context, index) for index in bundle]
 
 
 def _finish(context: TaskContext, index: int, task: Task, key: str, size: int, limit: int) -> Receipt:

@@ -30,7 +30,7 @@ def filter_features(runtime: Runtime, features: Features, box: Box, meanshift: M
     if features.highest - features.lowest <= NARROW_SPAN:
         tiling = choose_tiling(meanshift, channels, limits.shared_bytes, limits.group_threads)
     spills = tiling is not None and tiling.spills
-    spilled = runtime.zeros(1 + box.size, np.int32) if spills else filtered  # without spills, no kernel touches it
+    spilled = runtime.zeros(1 + box.size, np.int32) if spills else runtime.empty(0, np.int32)
     common = {"features": features.values, "filtered": filtered, "spilled": spilled, **boxes}
     defines["SPILLS"] = int(spills)
     if tiling is not None:

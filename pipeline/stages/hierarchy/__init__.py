@@ -29,7 +29,7 @@ def build_hierarchy(runner: StageRunner, graph: StoredGraph, edge_counts: np.nda
         problem = Problem.of(runner.context.plan, graph, edge_counts)
         read_joins = merge_whole(runner, problem) or merge_in_shards(runner, problem)
     task = partial(_store_joins, firsts=graph.firsts, read_joins=read_joins)
-    stored = runner.complete("hierarchy", task, graph.parts, key=JOINS)
+    stored = runner.complete("hierarchy", task, graph.parts, key=JOINS, brief=True)
     counts = [(part, *pair) for part, facts in enumerate(stored.facts) for pair in facts["counts"]]
     runner.complete("hierarchy", partial(_store_counts, counts=counts), 1, key=COUNTS, here=True)
     return Hierarchy(runner.context.folder, runner.manifest(runner.context.folder / HIERARCHY))

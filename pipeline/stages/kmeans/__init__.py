@@ -44,6 +44,7 @@ _RESIDENT = 2**22  # features that one thread takes through all passes, if they 
 _RESIDENT_ON_GPU = 32  # times as many, where they take at most a quarter of its memory
 _LEAST_GROUP = 2**22  # pixels in a group of chunks
 _MOST_GROUPS = 512
+_HISTOGRAMS, _MOST_IN_HISTOGRAM = 48, 8  # one task adds up all histograms, so each should be of several chunks
 
 
 class Points(NamedTuple):
@@ -71,10 +72,12 @@ def cluster_rows(runner: StageRunner, config: KMeansConfig, parts: list[StoredFi
 def pixel_points(runner: StageRunner) -> Points:
     """The pixels as point sets."""
     chunks = runner.context.plan.chunks
-    groups = in_groups(len(chunks), ceil_div(_LEAST_GROUP, math.prod(chunks.cell)))
+    least = ceil_div(_LEAST_GROUP, math.prod(chunks.cell))
     if not by_colour(runner.context):
+        groups = in_groups(len(chunks), least)
         runner.note_reused(len(chunks) if 0 in runner.finished("centres") else 0)
         return Points(read_chunk, groups, len(chunks) == 1 or few_enough(runner, math.prod(chunks.shape)))
+    groups = in_groups(len(chunks), max(least, min(len(chunks) // _HISTOGRAMS, _MOST_IN_HISTOGRAM)))
     runner.note_reused(sum(len(groups[index]) for index in runner.finished("colours")))
     pixels = partial(_pixels_of, runner.context, groups)
     runner.complete("colours", partial(count_colours, groups=groups), len(groups), pixels)
