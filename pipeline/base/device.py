@@ -10,6 +10,8 @@ DeviceChoice = Literal["auto", "cuda", "opencl", "cpu"]
 
 OPENCL_DEVICE = "SEAMFREE_OPENCL_DEVICE"  # the environment variable with a worker's OpenCL device number, GPUs first
 
+_workers_on_device = 1
+
 
 @dataclass(frozen=True)
 class Device:
@@ -46,3 +48,18 @@ class DeviceMemoryError(UserError):
     The device stays usable. Try again with less data after the `except` block, since the error keeps the failed
     attempt's arrays alive.
     """
+
+
+def share_device(workers: int) -> None:
+    """Say how many workers use this process's GPU, before it is opened."""
+    global _workers_on_device
+    _workers_on_device = workers
+
+
+def streams_for(memory: int) -> int:
+    """The number of streams that this process opens on a device with so many bytes.
+
+    Two keep a GPU busy while one waits for the host, and a third helps where there is room. Workers share that number.
+    With more, all chunks would leave the GPU at the same time, and it would idle while the next ones are decoded.
+    """
+    return -(-(3 if memory >= 24 * 2**30 else 2) // _workers_on_device)

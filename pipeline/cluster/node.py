@@ -24,6 +24,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from pipeline.base.device import share_device
 from pipeline.cluster.launch import LOOPBACK
 from pipeline.cluster.node_spec import NODE_NAME, Contact, NodeSpec, read_spec_file
 from pipeline.cluster.resources import WorkerSlot, plan_workers
@@ -171,6 +172,7 @@ def _work(node: _Node, slot: WorkerSlot, restarted: bool) -> int:
         await worker.finished()
         return 0
 
+    share_device(slot.on_device)
     warm_up("cpu" if slot.cpu_reason else spec.compute.device)
     level = logging.CRITICAL if spec.slots else logging.WARNING  # a local node writes to the user's terminal
     with dask.config.set(SETTINGS), dask_log_level(level), gpu_monitor_if_it_works():

@@ -175,7 +175,7 @@ def test_filter_on_both_sides_of_the_16_bit_sum_bound(backend, radii, at_once):
     check_filter(backend, image, np.ones(image.shape[:-1], bool), radii)
 
 
-@pytest.mark.parametrize("radii", [(7, 7), (2.5, 1.2), (4, 4, 4), (0.4, 3, 2)])
+@pytest.mark.parametrize("radii", [(7, 7), (8.9, 0.95), (2.5, 1.2), (4, 4, 4), (0.4, 3, 2)])
 def test_fullest_window_equals_a_count_by_hand(radii):
     offsets = np.moveaxis(np.indices((20,) * len(radii)), 0, -1).reshape(-1, len(radii)) - 9
     sixteenths = np.floor(np.array(radii) * 16 + 0.5)

@@ -8,8 +8,8 @@ from typing import Any
 import cupy
 import numpy as np
 
-from pipeline.backends.gpu.runtime import Capabilities, Program, Runtime, streams_for
-from pipeline.base.device import AbsentError, Device, UnavailableError
+from pipeline.backends.gpu.runtime import Capabilities, Program, Runtime
+from pipeline.base.device import AbsentError, Device, UnavailableError, streams_for
 
 # Status codes, which CuPy does not name.
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation, and the driver's CUDA_ERROR_OUT_OF_MEMORY

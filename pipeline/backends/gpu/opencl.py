@@ -11,8 +11,8 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.tools
 
-from pipeline.backends.gpu.runtime import Capabilities, Program, Runtime, streams_for
-from pipeline.base.device import OPENCL_DEVICE, AbsentError, Device, UnavailableError
+from pipeline.backends.gpu.runtime import Capabilities, Program, Runtime
+from pipeline.base.device import OPENCL_DEVICE, AbsentError, Device, UnavailableError, streams_for
 
 _ATOMICS = ("cl_khr_int64_base_atomics", "cl_khr_int64_extended_atomics")
 # Drivers differ in how they report a lack of memory, and many allocate late: at a launch, a copy or the final wait.

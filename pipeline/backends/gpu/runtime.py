@@ -181,13 +181,5 @@ class Runtime(ABC):
     def _read(self, memory: Any, array: np.ndarray) -> None: ...
 
 
-def streams_for(memory: int) -> int:
-    """The number of streams on a device with so many bytes.
-
-    Two keep a GPU busy while one waits for the host. A third helps where there is room.
-    """
-    return 3 if memory >= 24 * 2**30 else 2
-
-
 def _bytes(shape: tuple[int, ...], dtype: np.dtype) -> int:
     return math.prod(shape) * dtype.itemsize

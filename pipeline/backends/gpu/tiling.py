@@ -47,12 +47,16 @@ class Tiling:
         return defines
 
 
+@lru_cache(maxsize=64)
 def fullest_window(meanshift: MeanShift) -> int:
     """The most pixels that a window holds, over every position of its centre."""
     half = meanshift.half_lengths(2).astype(np.int32)
     phases = np.arange(SUBPIXELS)
     offsets = (
-        np.minimum(np.abs(SUBPIXELS * np.arange(-32, 34) - phases[:, None]), radius) for radius in meanshift.radii[:2]
+        np.minimum(
+            np.abs(SUBPIXELS * np.arange(-(radius // SUBPIXELS), radius // SUBPIXELS + 2) - phases[:, None]), radius
+        )
+        for radius in meanshift.radii[:2]
     )
     planes, rows = offsets
     reach = half[planes[:, None, :, None], rows[None, :, None, :]]
@@ -65,10 +69,10 @@ def choose_tiling(meanshift: MeanShift, channels: int, shared_bytes: int, group_
     """The best tiling for a device, or None if the settings are past the tiled kernel's limits or no tile fits."""
     if channels > _MAX_CHANNELS or max(meanshift.radii) > _MAX_RADIUS:
         return None
-    complete, *short = (_tiling(meanshift, channels, shared_bytes, group_threads, drift) for drift in _DRIFTS)
-    if complete and 2 * math.prod(complete.tile) >= _LARGE_TILE:
+    tilings = (_tiling(meanshift, channels, shared_bytes, group_threads, drift) for drift in _DRIFTS)
+    if (complete := next(tilings)) and 2 * math.prod(complete.tile) >= _LARGE_TILE:
         return complete
-    return next(filter(None, short), complete)
+    return next(filter(None, tilings), complete)
 
 
 def _tiling(meanshift: MeanShift, channels: int, shared_bytes: int, group_threads: int, drift: float) -> Tiling | None:
