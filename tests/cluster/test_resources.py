@@ -5,6 +5,7 @@ import resource
 import subprocess
 import sys
 from collections import Counter
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import dask.system
@@ -234,6 +235,8 @@ def test_amd_and_intel_gpus_under_slurm_each_get_a_worker(monkeypatch, driver, c
 
 @pytest.mark.parametrize(("device", "line"), [("auto", "16 GB) through CUDA, with 2 workers of 8"), ("cpu", "the CPU")])
 def test_a_dry_run_plans_for_what_the_jobs_ask_for(device, line):
+    if not find_spec("dask_jobqueue"):
+        pytest.skip("the hpc extra is not installed")
     lines = list(describe_run(load_config(ROOT / "configs" / "slurm.yaml", [("compute.device", device)])))
     assert line in lines[2]
     assert "#SBATCH --gres=gpu:1" in lines[-1]

@@ -4,7 +4,6 @@ import csv
 import json
 
 import numpy as np
-import pyogrio
 import pytest
 import tifffile
 from scipy import ndimage, sparse
@@ -120,7 +119,7 @@ def test_exports_and_the_report_have_the_channels_names_as_text(tmp_path):
         csv.DictReader((tmp_path / "a.csv").open()),
         json.loads((tmp_path / "a.geojson").read_text())["features"],
     )
-    [packaged] = pyogrio.read_arrow(tmp_path / "a.gpkg")[1].to_pylist()
+    [packaged] = pytest.importorskip("pyogrio").read_arrow(tmp_path / "a.gpkg")[1].to_pylist()
     for found in (row, feature["properties"]["measurements"], packaged):
         assert [float(found[key]) for key in ("mean_DAPI", "mean_<b>=GFP", "area_um2", "faces")] == [200, 50, 50, 60]
     page = (result.path / "report.html").read_text()
