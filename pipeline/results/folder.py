@@ -119,7 +119,7 @@ class ResultFolder:
             for name in owned:
                 make_folders(self.staging, (self.staging / name).parent)
                 os.replace(self.path / name, self.staging / name)
-            ownership.remove(self.path, owned)
+            ownership.remove_folders(self.path, owned)  # NFS would remember a file's name as absent if it were tried
         (self.staging / SUMMARY).unlink(missing_ok=True)
         if self._record["files"] or self._record.get("refused") or self._record["stamps"] != self._stamps:
             self._write_record(files=[], refused=False)

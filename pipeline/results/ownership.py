@@ -71,6 +71,11 @@ def remove(folder: Path, names: Collection[str]) -> None:
     """Delete some files, and then those of their folders that are empty."""
     for name in names:
         (folder / name).unlink(missing_ok=True)
+    remove_folders(folder, names)
+
+
+def remove_folders(folder: Path, names: Collection[str]) -> None:
+    """Delete those folders of some files that are empty."""
     for name in sorted(folders_of(names), reverse=True):
         with suppress(OSError):
             (folder / name).rmdir()

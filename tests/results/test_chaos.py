@@ -64,7 +64,7 @@ def test_a_round_ends_in_the_exact_result(tmp_path, attempt, inputs, seed):
     config = chaos.config_of(job, inputs, folder, **compute)
     if rng.random() < 0.4:  # the folder first holds another run, whose tasks go on writing
         try_once(chaos.config_of(job, inputs, folder, seed=1, **compute), kill=rng.random() < 0.7)
-        assert attempt(config, overwrite=True, seed=rng.random(), kill_at=rng.randrange(3, steps), late=late) <= 0
+        assert attempt(config, overwrite=True, seed=rng.random(), kill_at=rng.randrange(steps), late=late) <= 0
     for _ in range(rng.randrange(1, 3)):
         try_once(config, kill=True)
     if rng.random() < 0.2:

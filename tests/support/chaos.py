@@ -150,22 +150,27 @@ def attempt(config, overwrite=False, seed=None, kill_at=None, late=None):
     folders = [folder / ".seamfree", *map(Path, filter(None, [config["compute"].get("scratch")]))]
     count, replace, check, checked = itertools.count(), os.replace, image_run.check_outputs, threading.Event()
     busy, failures = threading.Lock(), iter(range(3))
+    begun = threading.Event()  # a run that is killed before it records its overwrite has left the other run in place
+    if not overwrite:
+        begun.set()
 
     def replacing(source, target):
-        if next(count) == kill_at:
+        if begun.is_set() and next(count) == kill_at:
             os.kill(os.getpid(), signal.SIGKILL)
         if busy.acquire(blocking=False):
             try:
                 luck = rng.random()
                 if luck < 0.01 and not checked.is_set():  # later damage is that of a finished result
                     damage(rng, folders)
-                elif luck < 0.05 and tasks:
+                elif luck < 0.05 and tasks and "decoded" not in Path(target).parts:  # it would wait for our lock
                     run_late(rng.choice(tasks))
                 elif luck < 0.07 and next(failures, None) is not None:
                     raise OSError(rng.choice([errno.EIO, errno.ESTALE, errno.ETIMEDOUT]), "passing")
             finally:
                 busy.release()
         replace(source, target)
+        if Path(target).name == "started.json":
+            begun.set()
 
     def checking(*arguments):
         with busy:
