@@ -308,3 +308,17 @@ def test_a_filesystem_with_no_locks_runs_a_batch_of_pictures(tmp_path, monkeypat
     imagecodecs.imwrite(tmp_path / "a.png", IMAGE)
     batch = pipeline.run(config_for(tmp_path / "*.png", tmp_path / "out", **SETTINGS))
     assert contents(batch.results["a"].path) == expected
+
+
+def test_taking_a_result_back_tries_no_absent_name(tmp_path, config, expected):
+    """NFS would remember that name as absent when the result is moved into place again."""
+    failures, deleted = iter([True]), []
+
+    def fail_once(source, target):
+        if target == tmp_path / "out" / "report.html" and next(failures, False):
+            raise OSError(errno.EIO, "passing")
+
+    with before(os, "replace", fail_once), before(os, "unlink", deleted.append):
+        assert contents(pipeline.run(config).path) == expected
+    assert next(failures, None) is None
+    assert [path for path in deleted if "/out/regions." in str(path)] == []
