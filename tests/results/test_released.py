@@ -71,13 +71,27 @@ def test_a_stored_model_and_stored_settings_give_the_stored_result(stored, tmp_p
     check_whole(pipeline.run(config_for(tmp_path / "image.tif", tmp_path / "again", **sections)), stored)
 
 
-def test_a_config_that_left_the_svm_to_its_defaults_is_still_that_of_its_result(stored, tmp_path):
-    earlier = pipeline.Result(tmp_path / "result").summary["config"]
+def svm_configs(folder, version):
+    """The config of a stored result, and a function that gives it with only some keys of `svm` typed."""
+    shutil.unpack_archive(RELEASED / f"format-{version}.zip", folder)
+    earlier = pipeline.Result(folder / "result").summary["config"]
     typed = {key: earlier["svm"][key] for key in ("over", "annotations")}
-    for keys in ({}, {"C": 1, "scales": [2, 6]}):
-        resume.check_same_config(earlier, load_config(earlier | {"svm": typed | keys}))
+    return earlier, lambda **keys: load_config(earlier | {"svm": typed | keys})
+
+
+def test_a_config_that_left_the_svm_to_the_defaults_of_format_1_is_still_that_of_its_result(tmp_path):
+    earlier, typed = svm_configs(tmp_path, 1)
+    for config in (typed(), typed(C=1, scales=[2, 6])):
+        resume.check_same_config(earlier, config)
     with pytest.raises(pipeline.UserError, match=r"svm\.C is 1\.0, not 3\.0"):
-        resume.check_same_config(earlier, load_config(earlier | {"svm": typed | {"C": 3}}))
+        resume.check_same_config(earlier, typed(C=3))
+
+
+def test_in_format_2_those_values_were_typed_and_differ_from_the_defaults(tmp_path):
+    earlier, typed = svm_configs(tmp_path, 2)
+    resume.check_same_config(earlier, typed(C=1, scales=[2, 6], features="auto"))
+    with pytest.raises(pipeline.UserError, match=r"svm\.C is 1\.0, not 'auto'"):
+        resume.check_same_config(earlier, typed())
 
 
 def test_a_model_that_records_no_colours_cannot_calibrate(tmp_path):
