@@ -144,8 +144,7 @@ class ResultFolder:
         ownership.remove(self.staging, [name for name in ownership.walk(self.staging, entries) if name not in files])
         write_json(self.staging / SUMMARY, sealed(record.to_json()), sync=True)
         self._write_record(files=list(files))
-        for entry in entries:
-            ownership.move_into(self.staging / entry, self.path / entry)
+        ownership.move_into(self.staging, self.path, entries)
         with ThreadPoolExecutor(16) as pool:
             list(pool.map(flush, [self.path, *(self.path / name for name in ownership.folders_of(files))]))
         os.replace(self.staging / SUMMARY, self.path / SUMMARY)

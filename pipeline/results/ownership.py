@@ -81,13 +81,17 @@ def remove_folders(folder: Path, names: Collection[str]) -> None:
             (folder / name).rmdir()
 
 
-def move_into(source: Path, target: Path) -> None:
-    """Move a file or a folder. A folder that is there already keeps its other files."""
-    if source.is_dir() and target.is_dir():
-        for name in os.listdir(source):
-            move_into(source / name, target / name)
-    else:
-        os.replace(source, target)
+def move_into(source: Path, target: Path, entries: Iterable[str]) -> None:
+    """Move some entries of one folder into another. A folder that is there already keeps its other files.
+
+    It looks up no absent name, which NFS would remember as absent if the move had to be tried again.
+    """
+    there = set(os.listdir(target))
+    for entry in entries:
+        if entry in there and (source / entry).is_dir() and (target / entry).is_dir():
+            move_into(source / entry, target / entry, os.listdir(source / entry))
+        else:
+            os.replace(source / entry, target / entry)
 
 
 def folders_of(names: Iterable[str]) -> set[str]:

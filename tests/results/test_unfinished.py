@@ -322,3 +322,18 @@ def test_taking_a_result_back_tries_no_absent_name(tmp_path, config, expected):
         assert contents(pipeline.run(config).path) == expected
     assert next(failures, None) is None
     assert [path for path in deleted if "/out/regions." in str(path)] == []
+
+
+def test_moving_a_result_into_folders_that_are_there_tries_no_absent_name(tmp_path, config, expected):
+    """A run that is killed while it takes a result back leaves such folders."""
+    stop(config)
+    (tmp_path / "out" / "regions.ome.zarr" / "0").mkdir(parents=True)
+    absent = []
+
+    def note(path):
+        if "/out/regions.ome.zarr/" in str(path) and not os.access(path, os.F_OK):
+            absent.append(path)
+
+    with before(os, "stat", note):
+        result = pipeline.run(config)
+    assert (contents(result.path), absent) == (expected, [])
