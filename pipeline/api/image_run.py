@@ -3,11 +3,11 @@
 import logging
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
+from itertools import groupby
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -160,7 +160,7 @@ def _draw_report(context: TaskContext, record: RunRecord) -> bytes:
 
 def _with_repairs(one_pass: Callable[[], None], runner: StageRunner) -> None:
     """Go through the stages, and again whenever one of the run's own files turns out to be missing or damaged."""
-    context, repairs = runner.context, Counter[Path | None]()
+    context, failed = runner.context, list[Path | None]()
     while True:
         try:
             return retry(one_pass)
@@ -168,12 +168,23 @@ def _with_repairs(one_pass: Callable[[], None], runner: StageRunner) -> None:
             path = error.path if isinstance(error, DamagedError) else Path(error.filename2 or error.filename or "")
             if not (path.is_relative_to(context.folder) or path.is_relative_to(context.scratch.root)):
                 raise
-            stage = runner.forget(path)
-            if repairs[stage] == len(REPAIR_WAITS):
+            failed.append(runner.forget(path))
+            if (wait := _repair_wait(failed)) is None:
                 raise RunError(
                     f"{DamagedError(path, 'missing or damaged')} each time that it is written. Check the storage, and "
                     "that every worker sees output.path and compute.scratch; then run the same command again"
                 ) from error
             log.warning("%s; doing that work again", error)
-            time.sleep(REPAIR_WAITS[repairs[stage]])
-            repairs[stage] += 1
+            time.sleep(wait)
+
+
+def _repair_wait(failed: list[Path | None]) -> float | None:
+    """The seconds to wait after the last of some stages' failures, or None to give up.
+
+    A stage may fail in a row as often as there are waits, and in as many such streaks: one absent name that NFS
+    remembers takes most of a streak.
+    """
+    streaks = [len(list(streak)) for stage, streak in groupby(failed) if stage == failed[-1]]
+    if max(len(streaks), streaks[-1]) > len(REPAIR_WAITS):
+        return None
+    return REPAIR_WAITS[min(sum(streaks), len(REPAIR_WAITS)) - 1]

@@ -3,6 +3,7 @@
 import errno
 import functools
 import http.server
+import itertools
 import json
 import logging
 import os
@@ -28,6 +29,7 @@ from tests.support.runs import config_for, contents, save
 
 IMAGE, OTHER = (patches(np.random.default_rng(seed), (48, 64), 3) for seed in (0, 1))
 SETTINGS = {"meanshift": {"spatial_radius": 2, "min_size": 5}, "compute": {"chunk": 16}}
+PART, SHARD = "regions.parquet/part-0000000.parquet", "regions.ome.zarr/0/c/0/0"
 
 
 def config_in(folder, output="out", **sections):
@@ -242,6 +244,30 @@ def test_a_file_that_is_always_damaged_ends_the_run_with_its_name(config, monkey
     monkeypatch.setattr(image_run, "REPAIR_WAITS", (0, 0))
     monkeypatch.setattr(OutputWriter, "write", lambda self, path, data: (write(self, path, data), spoil(path, "cut")))
     with pytest.raises(RunError, match=r"regions\..* each time that it is written"):
+        pipeline.run(config)
+
+
+def spoiling(names):
+    """Before each check of the outputs, spoil the next of some files."""
+
+    def spoil_next(runner, _):
+        if name := next(names, None):
+            spoil(runner.context.folder / name, "cut")
+
+    return before(image_run, "check_outputs", spoil_next)
+
+
+def test_a_stage_that_fails_again_later_is_repaired_as_often_again(config, expected, monkeypatch):
+    """On NFS, each time may take most of its repairs."""
+    monkeypatch.setattr(image_run, "REPAIR_WAITS", (0, 0))
+    with spoiling(names := iter([PART, PART, SHARD, PART, PART])):
+        assert contents(pipeline.run(config).path) == expected
+    assert list(names) == []
+
+
+def test_two_files_that_are_damaged_in_turn_end_the_run(config, monkeypatch):
+    monkeypatch.setattr(image_run, "REPAIR_WAITS", (0, 0))
+    with spoiling(itertools.cycle([PART, SHARD])), pytest.raises(RunError, match="each time that it is written"):
         pipeline.run(config)
 
 
