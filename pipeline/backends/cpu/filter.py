@@ -37,7 +37,7 @@ def filter_features(features: Features, box: Box, meanshift: MeanShift) -> np.nd
     image[0] = hole
     _pad(features.values, bias, border, image)
     out = np.empty((channels, *box.shape), np.int32)
-    window, drift = window_of(meanshift, vec(padded)), _drift_of(meanshift)
+    window, drift = window_of(meanshift, vec(padded), image.dtype), _drift_of(meanshift)
     block, start = _BLOCKS[meanshift.axes], box.shift(border).start
 
     def filter_row(row: tuple[int, int]) -> None:

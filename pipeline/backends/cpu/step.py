@@ -11,13 +11,14 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from pipeline.algorithms.meanshift import CONVERGED, RANGE_STEPS, SUBPIXELS, MeanShift
-from pipeline.backends.cpu.vectors import INT, LONG, Lanes, repeat, spread
+from pipeline.backends.cpu.vectors import INT, LONG, Lanes, repeat, spread, words_of
 from pipeline.base.geometry import Vec, ceil_div
 from pipeline.base.limits import MAX_RADIUS
 
 LANES = 16
 MAX_ROWS = 32  # 16 lanes of 32 differences under 64 sum to less than 2**15
 Z, Y, X, MARK, FEATURES = range(5)  # a centre's columns, all int32; its position is in 1/16 pixel
+_COUNT_BITS = 6  # a lane's tally holds its count of pixels, and above these bits the sum of their rows
 _GROUP = LANES // 2  # the columns in one vector
 _AT, _HALF_AT, _ROWS = range(3, 6)  # a strip's columns, after its offset from the window's corner
 
@@ -27,8 +28,9 @@ def centre_width(channels: int) -> int:
     return _GROUP * ceil_div(FEATURES + channels, _GROUP)
 
 
-def window_of(meanshift: MeanShift, shape: Vec) -> tuple[Vec, np.ndarray, np.ndarray]:
-    """What `sum_window` needs in an image of one shape: the radii, the strips, and the half lengths along x.
+def window_of(meanshift: MeanShift, shape: Vec, dtype: np.dtype) -> tuple[Vec, np.ndarray, np.ndarray, np.ndarray]:
+    """What `sum_window` needs in an image of one shape and type: the radii, the strips, the half lengths along x, and
+    what a pixel in each row of a strip adds to its lane's tally.
 
     The half lengths are indexed by the signed offsets along z and y, plus their radii.
     """
@@ -45,7 +47,8 @@ def window_of(meanshift: MeanShift, shape: Vec) -> tuple[Vec, np.ndarray, np.nda
         )
         for z, y, x in starts
     ]
-    return radii, np.array(strips, np.int64), half
+    tallies = 1 + (np.arange(MAX_ROWS) << _COUNT_BITS)
+    return radii, np.array(strips, np.int64), words_of(half, dtype), words_of(tallies, dtype)
 
 
 @intrinsic
@@ -61,14 +64,14 @@ def sum_window(
     """
 
     def generate(context: Any, builder: ir.IRBuilder, _: Any, arguments: Any) -> None:
-        radii, strips, half = cgutils.unpack_tuple(builder, arguments[2])
-        kinds = zip((image, window[1], window[2]), (arguments[0], strips, half), strict=True)
-        pixels, strips, half = (context.make_array(kind)(context, builder, value) for kind, value in kinds)
+        radii, *tables = cgutils.unpack_tuple(builder, arguments[2])
+        kinds = zip((image, *window[1:]), (arguments[0], *tables), strict=True)
+        pixels, strips, half, tallies = (context.make_array(kind)(context, builder, value) for kind, value in kinds)
         old, new = _rows(context, builder, centres, arguments[3:])
         lanes = Lanes(builder, image.dtype.bitwidth, LANES)
         features = [lanes.splat(_item(builder, old[0], FEATURES + c)) for c in range(len(channels))]
         radii = cgutils.unpack_tuple(builder, radii)
-        totals = _sum_strips(lanes, pixels, arguments[1], radii, strips, half, old[0], features)
+        totals = _sum_strips(lanes, pixels, arguments[1], radii, strips, half, tallies, old[0], features)
         for total, address in zip(totals, new, strict=True):
             Lanes(builder, 32, _GROUP).store(total, address)
 
@@ -94,6 +97,7 @@ def _sum_strips(
     radii: list[ir.Value],
     strips: Any,
     half: Any,
+    tallies: Any,
     centre: ir.Value,
     features: list[ir.Value],
 ) -> list[ir.Value]:
@@ -116,7 +120,9 @@ def _sum_strips(
         first = builder.gep(pixels.data, [builder.add(corner, _item(builder, strip, _AT))])
         planes = [builder.gep(first, [builder.mul(volume, LONG(c))]) for c in range(len(features))]
         reaches = builder.gep(half.data, [builder.add(half_at, _item(builder, strip, _HALF_AT))])
-        sums = _sum_strip(lanes, planes, width, _item(builder, strip, _ROWS), offsets[X], reaches, features)
+        sums = _sum_strip(
+            lanes, planes, width, _item(builder, strip, _ROWS), offsets[X], reaches, tallies.data, features
+        )
         groups = [lanes.totals(sums[start : start + _GROUP]) for start in range(0, len(sums), _GROUP)]
         counts = columns.shuffle(groups[0], groups[0], [MARK] * _GROUP)
         groups[0] = builder.shl(groups[0], columns.of([4, 4, 4]))
@@ -133,6 +139,7 @@ def _sum_strip(
     rows: ir.Value,
     dx: ir.Value,
     reaches: ir.Value,
+    tallies: ir.Value,
     features: list[ir.Value],
 ) -> list[ir.Value]:
     """For each column of a centre, the sums by lane of a strip's pixels in the window. Positions are in the strip.
@@ -141,33 +148,33 @@ def _sum_strip(
     """
     builder = lanes.builder
     across = lanes.abs(builder.add(lanes.splat(dx), lanes.of(range(0, SUBPIXELS * LANES, SUBPIXELS))))
-    missed, running, *sums = (cgutils.alloca_once_value(builder, lanes.all(0)) for _ in range(2 + len(features)))
+    tally, *sums = (cgutils.alloca_once_value(builder, lanes.all(0)) for _ in range(1 + len(features)))
     with repeat(builder, rows) as y:
-        reach = lanes.splat(builder.load(builder.gep(reaches, [builder.mul(y, LONG(SUBPIXELS))])))
+        reach = lanes.repeated(builder.gep(reaches, [builder.mul(y, LONG(SUBPIXELS))]))
         row = [lanes.load(builder.gep(plane, [builder.mul(y, width)])) for plane in planes]
-        differences = [builder.sub(feature, pixel) for feature, pixel in zip(features, row, strict=True)]
-        outside = builder.or_(builder.icmp_signed(">", across, reach), _out_of_range(lanes, differences))
-        for total, difference in zip(sums, differences, strict=True):
-            builder.store(builder.sub(builder.load(total), builder.select(outside, lanes.all(0), difference)), total)
-        builder.store(builder.sub(builder.load(missed), builder.sext(outside, lanes.vector)), missed)
-        builder.store(builder.add(builder.load(running), builder.load(missed)), running)
+        differences = [builder.sub(pixel, feature) for feature, pixel in zip(features, row, strict=True)]
+        inside = _in_range(lanes, differences, builder.icmp_signed("<=", across, reach))
+        terms = lanes.repeated(builder.gep(tallies, [y])), *differences
+        for total, term in zip((tally, *sums), terms, strict=True):
+            builder.store(builder.add(builder.load(total), builder.select(inside, term, lanes.all(0))), total)
 
-    counts = builder.sub(lanes.splat(rows), builder.load(missed))
-    # `running` counted a missed pixel once for its own row and each one after it.
-    every_row = lanes.splat(builder.lshr(builder.mul(rows, builder.add(rows, LONG(1))), LONG(1)))
-    down = builder.add(builder.mul(counts, lanes.splat(rows)), builder.sub(builder.load(running), every_row))
+    counts = builder.and_(builder.load(tally), lanes.all(2**_COUNT_BITS - 1))
+    down = builder.lshr(builder.load(tally), lanes.all(_COUNT_BITS))
     return [lanes.all(0), down, builder.mul(counts, lanes.of(range(LANES))), counts, *map(builder.load, sums)]
 
 
-def _out_of_range(lanes: Lanes, differences: list[ir.Value]) -> ir.Value:
-    """Which lanes are a range radius away. Clamping to it changes no answer, and keeps the sum in 15 bits."""
+def _in_range(lanes: Lanes, differences: list[ir.Value], among: ir.Value) -> ir.Value:
+    """Which of some lanes are within the range radius. The squares overflow only where one channel alone is past it."""
+    builder, sizes = lanes.builder, [lanes.abs(difference) for difference in differences]
+    near = builder.and_(among, builder.icmp_unsigned("<", reduce(builder.or_, sizes), lanes.all(RANGE_STEPS)))
+    if len(sizes) == 1:
+        return near
     distance = lanes.all(0)
-    for c, difference in enumerate(differences):
+    for c, size in enumerate(sizes):
         if c and c % 6 == 0:
             distance = lanes.at_most(distance, RANGE_STEPS**2)
-        clamped = lanes.at_most(lanes.abs(difference), RANGE_STEPS)
-        distance = lanes.builder.add(distance, lanes.builder.mul(clamped, clamped))
-    return lanes.builder.icmp_signed(">=", distance, lanes.all(RANGE_STEPS**2))
+        distance = builder.add(distance, builder.mul(size, size))
+    return builder.and_(near, builder.icmp_signed("<", distance, lanes.all(RANGE_STEPS**2)))
 
 
 @intrinsic

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import reduce
 
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
@@ -17,6 +18,11 @@ def spread(builder: ir.IRBuilder, value: ir.Value, count: int) -> ir.Value:
     """Broadcast a value of any type to a vector of `count` lanes."""
     first = builder.insert_element(ir.VectorType(value.type, count)(None), value, INT(0))
     return builder.shuffle_vector(first, first, ir.VectorType(INT, count)(None))
+
+
+def words_of(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Each value, repeated in lanes of `dtype` to fill 32 bits. A CPU broadcasts those as it loads them, at no cost."""
+    return np.repeat(values.astype(dtype), 4 // dtype.itemsize, axis=-1).view(np.int32)
 
 
 class Lanes:
@@ -56,6 +62,11 @@ class Lanes:
 
     def load(self, address: ir.Value) -> ir.Value:
         return self.builder.load(self.builder.bitcast(address, self.vector.as_pointer()), align=2)
+
+    def repeated(self, address: ir.Value) -> ir.Value:
+        """A vector with a value of `words_of` in every lane."""
+        words = spread(self.builder, self.builder.load(address), self.count * self.element.width // INT.width)
+        return self.builder.bitcast(words, self.vector)
 
     def store(self, value: ir.Value, address: ir.Value) -> None:
         self.builder.store(value, self.builder.bitcast(address, self.vector.as_pointer()), align=2)
