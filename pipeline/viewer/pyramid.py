@@ -62,6 +62,9 @@ class Pyramid:
         if self._is_quick(window):
             return READ.get((self._key, window, channels), partial(self._read, window, channels))
         job = window, channels
+        quarters = [pixels for quarter in window.quarters() if (pixels := self._known(quarter, channels))]
+        if len(quarters) == 4:  # as after zooming out
+            return REDUCED.get((self._key, *job), partial(_joined, quarters))
         with self._lock:
             if (pixels := REDUCED.find((self._key, *job))) is not None:
                 return pixels
@@ -71,6 +74,12 @@ class Pyramid:
             elif self._jobs[job].done():
                 self._jobs.pop(job).result()  # it raises the job's error
         return None
+
+    def _known(self, window: Window, channels: Channels) -> Pixels | None:
+        """The pixels of a window, if they need no read of the file."""
+        if self.placement.under(window) is None:
+            return self._read(window, channels)
+        return (READ if self._is_quick(window) else REDUCED).find((self._key, window, channels))
 
     def _work(self, job: tuple[Window, Channels]) -> None:
         """Reduce a window while it is wanted. After an error the job stays listed, so that `read` can report it."""
@@ -90,11 +99,7 @@ class Pyramid:
             return self._read(window, channels)
 
         def from_quarters() -> Pixels:
-            grid = [[self._reduce(window.quarter(row, column), channels, go_on) for column in (0, 1)] for row in (0, 1)]
-            values = np.vstack([np.hstack([each.values for each in row]) for row in grid])
-            valid = np.vstack([np.hstack([np.asarray(each.valid) for each in row]) for row in grid])
-            pairs = (np.arange(2 * side).reshape(-1, 2) for side in (window.height, window.width))
-            return Pixels(*_means(values, None if valid.all() else valid, *pairs))
+            return _joined([self._reduce(quarter, channels, go_on) for quarter in window.quarters()])
 
         return REDUCED.get((self._key, window, channels), from_quarters)
 
@@ -121,6 +126,15 @@ class Pyramid:
         found = _means(pixels.values[0], present, rows - box.start[1], columns - box.start[2])
         values[under.inside], valid[under.inside] = found
         return Pixels(values, valid)
+
+
+def _joined(quarters: list[Pixels]) -> Pixels:
+    """The pixels of a window, from those of its quarters."""
+    grid = quarters[:2], quarters[2:]
+    values = np.vstack([np.hstack([each.values for each in row]) for row in grid])
+    valid = np.vstack([np.hstack([np.asarray(each.valid) for each in row]) for row in grid])
+    pairs = (np.arange(side).reshape(-1, 2) for side in valid.shape)
+    return Pixels(*_means(values, None if valid.all() else valid, *pairs))
 
 
 def _means(

@@ -31,11 +31,11 @@ class Window:
         top, left = self.top - self.step, self.left - self.step
         return replace(self, top=top, left=left, height=self.height + 2, width=self.width + 2)
 
-    def quarter(self, row: int, column: int) -> "Window":
-        """One of the four windows that cover this one at twice the zoom."""
+    def quarters(self) -> list["Window"]:
+        """The four windows that cover this one at twice the zoom, row by row."""
         step = self.step / 2
-        top, left = self.top + row * self.height * step, self.left + column * self.width * step
-        return replace(self, top=top, left=left, step=step)
+        tops, lefts = (self.top, self.top + self.height * step), (self.left, self.left + self.width * step)
+        return [replace(self, top=top, left=left, step=step) for top in tops for left in lefts]
 
 
 @dataclass(frozen=True)
