@@ -41,13 +41,13 @@ def test_a_missing_level_is_the_mean_of_the_unmasked_pixels(tmp_path, monkeypatc
 
 def test_zooming_out_from_what_was_shown_needs_no_wait(tmp_path, monkeypatch):
     monkeypatch.setattr(pyramid, "MOST_READ", 16**2)
-    values = np.random.default_rng(0).random((16, 32, 1), np.float32)
-    levels, window = pyramid.Pyramid([image_of(save(tmp_path / "a.tif", values[..., 0]))]), Window(0, 0, 0, 4, 8, 8)
+    values = np.random.default_rng(0).random((16, 32, 2), np.float32)
+    levels, window = pyramid.Pyramid([image_of(save(tmp_path / "a.tif", values))]), Window(0, 0, 0, 4, 8, 8)
     for shown in window.quarters()[:2]:  # the others are off the image
         levels.read(shown, (0,))
     pixels = levels.read(window, (0,))
     assert pixels.valid[:4].all() and not pixels.valid[4:].any()
-    assert np.abs(pixels.values[:4] - values.reshape(4, 4, 8, 4, 1).mean(axis=(1, 3))).max() < 1e-6
+    assert np.abs(pixels.values[:4] - values[..., :1].reshape(4, 4, 8, 4, 1).mean(axis=(1, 3))).max() < 1e-6
 
 
 @pytest.mark.parametrize("version", ["0.4", "0.5"])
