@@ -1,5 +1,7 @@
 """The memory that the server keeps between requests, for all results together."""
 
+import ctypes
+import platform
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -8,6 +10,14 @@ import cachetools
 import numpy as np
 
 from pipeline.algorithms.features import Pixels
+
+_M_ARENA_MAX = -8  # in glibc's malloc.h
+
+
+def share_one_heap() -> None:
+    """Make this process's threads share one heap. With one each, what the caches drop stays in the process."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def _size(value: np.ndarray | Pixels) -> int:

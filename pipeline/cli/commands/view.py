@@ -35,9 +35,11 @@ def add_parser(commands: Any) -> None:
 
 
 def main(options: argparse.Namespace) -> None:
+    from pipeline.viewer.cache import share_one_heap
     from pipeline.viewer.catalog import Catalog
     from pipeline.viewer.server import HOST, browser_on, serve
 
+    share_one_heap()
     with serve(Catalog(options.result, options.annotations, options.input), options.port) as address:
         print(address, flush=True)
         port = urlsplit(address).port
