@@ -1,8 +1,9 @@
 // The region rule, in rounds like those of Boruvka's algorithm. docs/algorithm.md explains why they give the same links
 // as Kruskal's algorithm, which goes through the edges in sorted order.
-// Constants: CHANNELS, AXES (2 or 3), and IN_DOUBT and HEAVY_COUNT, which index the `state` that the host reads.
+// Constants: CHANNELS, AXES (2 or 3), TILE_* (of links_local.cu, which runs before the rounds here), and
+// IN_DOUBT and HEAVY_COUNT, which index the `state` that the host reads.
 //
-// A region is named by its first pixel, which indexes `nodes`. An edge's number is its index in `links`.
+// A region is named by one of its pixels, which indexes `nodes`. An edge's number is its index in `links`.
 //
 // Each group owns a tile of the extended box, and the stretch of `edges` that lists the tile's remaining edges;
 // `counts` has their number. Scattered reads of nodes limit a round's speed, so a node is one 16-byte read, and a
@@ -10,6 +11,7 @@
 
 #define NO_KEY (~(u64)0)
 #define HEAVY ((u64)1 << 31)
+#define IN_SEVERAL_TILES (-2)  // in place of a `next` of -1, for a small region that crosses a border between those tiles
 
 typedef struct ALIGNED(16) {
     u64 best;  // the key of the lowest edge offered in this round
@@ -89,10 +91,13 @@ KERNEL start_nodes(GLOBAL const int* RESTRICT parent, int count, GLOBAL Node* RE
 KERNEL measure_regions(GLOBAL const int* RESTRICT parent, Vec shape, Vec inside_start, Vec inside_shape, int min_size,
                        GLOBAL Node* nodes) {
     if (ITEM >= volume(shape) || parent[ITEM] < 0) return;
-    GLOBAL int* mass = &nodes[parent[ITEM]].mass;
-    if (*mass >= 2 * min_size) return;
-    ATOMIC_ADD(mass, 2);
-    if (!contains(inside_shape, minus(unravel(ITEM, shape), inside_start))) ATOMIC_OR(mass, 1);
+    GLOBAL Node* node = &nodes[parent[ITEM]];
+    if (node->mass >= 2 * min_size) return;
+    const Vec at = unravel(ITEM, shape), first = unravel(parent[ITEM], shape);
+    ATOMIC_ADD(&node->mass, 2);
+    if (!contains(inside_shape, minus(at, inside_start))) ATOMIC_OR(&node->mass, 1);
+    if ((at.z ^ first.z) >= TILE_Z || (at.y ^ first.y) >= TILE_Y || (at.x ^ first.x) >= TILE_X)
+        node->next = IN_SEVERAL_TILES;
 }
 
 // List the edges that may yet become links. `tiles` is how many tiles there are along each axis.
@@ -108,8 +113,8 @@ KERNEL list_edges(GLOBAL const u32* RESTRICT weights, GLOBAL const int* RESTRICT
         const int pixel = ravel(at, shape), a = contains(shape, at) ? parent[pixel] : -1;
         for (int axis = 0; axis < AXES && a >= 0; axis++) {
             const int next = neighbour(pixel, at, shape, axis), b = next < 0 ? -1 : parent[next];
-            if (b < 0 || a == b || tops_a_square(weights, shape, pixel, axis)) continue;
-            if (min(nodes[a].mass, nodes[b].mass) >= 2 * min_size) continue;
+            if (b < 0 || a == b || min(nodes[a].mass, nodes[b].mass) >= 2 * min_size) continue;
+            if (tops_a_square(weights, shape, pixel, axis)) continue;
             const u64 weight = weights[pixel * AXES + axis];
             const Edge edge = {weight << 32 | (u32)(pixel * AXES + axis), a, b};
             edges[(i64)GROUP * room + ATOMIC_ADD(&listed, 1)] = edge;

@@ -17,7 +17,8 @@ typedef ulong u64;
 typedef long i64;
 
 #define KERNEL __kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void
-#define FUNCTION static inline
+// PoCL 3.0 gives a function that is not inlined another copy of the shared arrays.
+#define FUNCTION static inline __attribute__((always_inline))
 #define GLOBAL __global
 #define LOCAL __local
 #define RESTRICT restrict

@@ -16,7 +16,7 @@ from pipeline.algorithms.features import MASKED, FeatureMap, Pixels
 from pipeline.algorithms.meanshift import NARROW_SPAN, MeanShift
 from pipeline.algorithms.sums import SumLayout
 from pipeline.backends import get_backend
-from pipeline.backends.gpu.tiling import choose_tiling, fullest_window
+from pipeline.backends.gpu.tiling import HALVES_SPAN, choose_tiling, fullest_window
 from pipeline.base.device import UnavailableError
 from pipeline.base.errors import UserError
 from pipeline.base.geometry import Box, vec
@@ -162,6 +162,49 @@ def test_filter_equals_the_oracle(backend, shape, channels, radii):
     check_filter(backend, patches(rng, shape, channels, np.int32, -300, 500, 0.04), holes(rng, shape), radii)
 
 
+@pytest.fixture(params=["opencl", "cuda"])
+def with_halves(request, monkeypatch):
+    """A GPU back end that may filter in 16-bit floats, with a list that says whether each tiled filter did."""
+    gpu, used = open_backend(request.param), []
+    runtime, launch = gpu.runtime, gpu.runtime.launch
+
+    def noting(program, name, *rest, **named):
+        used.extend(["window_halves.cuh" in program.files] * (name == "filter_tiled"))
+        launch(program, name, *rest, **named)
+
+    monkeypatch.setattr(runtime, "capabilities", dataclasses.replace(runtime.capabilities, halves=True))
+    monkeypatch.setattr(runtime, "launch", noting)
+    return gpu, used
+
+
+@pytest.mark.parametrize(
+    ("shape", "channels", "radii"),
+    [((40, 101), 3, (7, 7)), ((30, 41), 1, (3.3, 5.1)), ((36, 33), 2, (17, 1.4)), ((9, 14, 15), 1, (3.6, 2, 3))],
+)
+def test_filter_in_16_bit_floats_equals_the_oracle(with_halves, shape, channels, radii):
+    (gpu, used), rng = with_halves, np.random.default_rng(channels)
+    check_filter(gpu, patches(rng, shape, channels, np.int32, -300, 500, 0.04), holes(rng, shape), radii)
+    assert used == [True]
+
+
+@pytest.mark.parametrize("span", [HALVES_SPAN - 1, HALVES_SPAN, HALVES_SPAN + 1])
+def test_filter_on_both_sides_of_the_bound_of_16_bit_floats(with_halves, span):
+    (gpu, used), rng = with_halves, np.random.default_rng(0)
+    image = rng.integers(0, 70, (24, 24, 3)).astype(np.int32)
+    image = np.where(rng.random((24, 24, 1)) < 0.5, span - image, image)
+    image[8:, 8:] = 0, 0, 63  # a dark pixel among these has the largest sums
+    image[16, 16], image[0, 0] = 0, span
+    check_filter(gpu, image + 100_000, np.ones((24, 24), bool), (7, 7))
+    assert used == [span <= HALVES_SPAN]
+
+
+def test_rounding_to_16_bit_floats_moves_no_difference_across_the_range_radius():
+    differences, room = np.indices((67, 67, 67)), 1
+    for each in differences:
+        room = (room - (each / 64) ** 2).astype(np.float16)
+    assert np.array_equal(room > 0, (differences**2).sum(axis=0) < 64**2)
+
+
 @pytest.mark.parametrize(
     ("radii", "at_once"), [((12.5,) * 2, True), ((13,) * 2, False), ((4.75,) * 3, True), ((5.25,) * 3, False)]
 )
@@ -245,6 +288,18 @@ def fragments_of(backend, image, valid, min_size, extended=False):
     spec = RegionSpec(vec(valid.shape), feature_map, meanshift, layout)
     fragments, _ = segment_chunk(backend, spec, Box.of(valid.shape), lambda _: window(image, valid))
     return fragments.runs.read(Box.of(valid.shape)).reshape(valid.shape), fragments, layout
+
+
+@pytest.mark.parametrize("min_size", [4, 50, 5000])
+@pytest.mark.parametrize(("shape", "spacing"), [((150, 200), 9), ((140, 130), 70), ((20, 35, 40), 9)])
+def test_regions_across_the_tiles_of_a_gpu_equal_the_sorted_rule(backend, shape, spacing, min_size):
+    """Noise has more edges than a tile has room for, and the wider spacing has some too heavy for a tile's keys."""
+    rng = np.random.default_rng(min_size)
+    image, valid = (rng.integers(0, 12, (*shape, 3)) * spacing).astype(np.int32), holes(rng, shape)
+    image[: shape[0] // 3] //= 4
+    valid[..., : shape[-1] // 2] = True
+    expected = oracles.regions(image.astype(int), valid, 32 if len(shape) == 2 else 16, min_size)
+    assert np.array_equal(fragments_of(backend, image, valid, min_size)[0], expected)
 
 
 @pytest.mark.parametrize("seed", range(24))

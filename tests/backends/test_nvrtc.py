@@ -1,5 +1,6 @@
 """Every kernel compiles as CUDA. NVRTC needs no GPU, and a run on OpenCL says which programs there are."""
 
+import dataclasses
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from importlib.resources import files
@@ -42,6 +43,7 @@ def test_every_kernel_compiles_for_cuda(monkeypatch, tmp_path):
     pipeline.segment(patches(rng, (8, 9, 10), 1, "u2")[..., 0], spatial_radius=2, device="opencl")
 
     exercise(backend)
+    monkeypatch.setattr(backend.runtime, "capabilities", dataclasses.replace(backend.runtime.capabilities, halves=True))
     run_on(patches(rng, (20, 20), 3), tmp_path, compute={"device": "opencl"})
 
     sources = [path.name for path in files("cuda_kernels").iterdir() if path.name.endswith(".cu")]

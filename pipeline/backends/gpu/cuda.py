@@ -104,6 +104,7 @@ class CudaRuntime(Runtime):
             group_threads=properties["maxThreadsPerBlock"],
             processors=properties["multiProcessorCount"],
             doubles=True,
+            halves=properties["major"] >= 7,
         )
         super().__init__(Device("cuda", name, free, len(streams)), capabilities, streams)
 

@@ -6,7 +6,7 @@ from pipeline.algorithms.backend import Features
 from pipeline.algorithms.meanshift import CONVERGED, MAX_ITERATIONS, NARROW_SPAN, RANGE_STEPS, SUBPIXEL_BITS, MeanShift
 from pipeline.backends.gpu.arguments import Buffer
 from pipeline.backends.gpu.runtime import Runtime
-from pipeline.backends.gpu.tiling import choose_tiling
+from pipeline.backends.gpu.tiling import HALVES_SPAN, choose_tiling
 from pipeline.base.geometry import Box, Grid
 
 _CONSTANTS = {
@@ -27,18 +27,22 @@ def filter_features(runtime: Runtime, features: Features, box: Box, meanshift: M
     filtered = runtime.empty((channels, *box.shape), np.int32)
     boxes = {"window": tuple(window), "start": box.start, "shape": box.shape}
     limits, tiling = runtime.capabilities, None
-    if features.highest - features.lowest <= NARROW_SPAN:
-        tiling = choose_tiling(meanshift, channels, limits.shared_bytes, limits.group_threads)
+    if (span := features.highest - features.lowest) <= NARROW_SPAN:
+        halves = limits.halves and span <= HALVES_SPAN
+        tiling = choose_tiling(meanshift, channels, limits.shared_bytes, limits.group_threads, halves)
     spills = tiling is not None and tiling.spills
     spilled = runtime.zeros(1 + box.size, np.int32) if spills else runtime.empty(0, np.int32)
     common = {"features": features.values, "filtered": filtered, "spilled": spilled, **boxes}
     defines["SPILLS"] = int(spills)
     if tiling is not None:
         sizes = {"threads": tiling.threads, "shared_bytes": tiling.shared_bytes}
-        program = runtime.program("centre.cuh", "filter_tiled.cu", **sizes, **defines, **tiling.defines)
+        if tiling.cell_pixels == 2:
+            cells, bias = ["halves.cuh", "window_halves.cuh"], features.lowest + span // 2
+        else:
+            cells, bias = ["window_integers.cuh"], features.lowest - RANGE_STEPS
+        program = runtime.program("centre.cuh", "tile.cuh", *cells, "filter_tiled.cu", **sizes, **defines, **tiling.defines)
         half_lengths = runtime.upload(meanshift.half_lengths(3 - meanshift.axes))
         items = len(Grid(box.shape, tiling.tile)) * tiling.threads
-        bias = features.lowest - RANGE_STEPS
         runtime.launch(program, "filter_tiled", items, **common, half_lengths=half_lengths, bias=bias)
     if tiling is None or spills:
         program = runtime.program("centre.cuh", "filter_general.cu", threads=128, **defines)

@@ -7,16 +7,22 @@ import numpy as np
 
 from pipeline.algorithms.backend import ChunkBoxes
 from pipeline.algorithms.meanshift import MeanShift
-from pipeline.algorithms.run_lengths import WORD
 from pipeline.backends.gpu.arguments import Buffer
 from pipeline.backends.gpu.runtime import Runtime
 from pipeline.base.geometry import Box, Grid, vec
 
 # The entries of `state`, which the kernels write and the host reads: whether the halo may be too narrow, the number of
-# heavy edges, and from there on the number of edges left in each round.
-_IN_DOUBT, _HEAVY_COUNT, _FIRST_COUNT = range(3)
-_TILES = {2: (1, 32, 32), 3: (8, 8, 16)}
+# heavy edges, and the number of edges that were left in earlier rounds and in the last one.
+_IN_DOUBT, _HEAVY_COUNT, _EARLIER_COUNT, _LAST_COUNT = range(4)
+_TILES = {2: (1, 64, 64), 3: (16, 16, 16)}  # with a list of edges each
+_SMALL_TILES = {2: (1, 32, 32), 3: (8, 8, 16)}  # for components, and where the larger ones do not fit shared memory
+_SHARED_BYTES = 18  # for each pixel of such a tile: a node, an edge, and the index of its node
+_LOCAL_THREADS = 512
 _ROUNDS = 16  # queued before the host reads the edge count again; tissue takes about 30
+
+
+def _tile_sides(tiles: Grid) -> dict[str, int]:
+    return {f"TILE_{axis}": side for axis, side in zip("ZYX", tiles.cell, strict=True)}
 
 
 def components(runtime: Runtime, filtered: Buffer, links: Buffer, box: Box) -> Buffer:
@@ -24,11 +30,12 @@ def components(runtime: Runtime, filtered: Buffer, links: Buffer, box: Box) -> B
 
     A root is its component's first pixel.
     """
-    program = runtime.program("components.cu", AXES=links.shape[3], WORD=WORD)
-    parent = runtime.empty(box.shape, np.int32)
+    tiles = Grid(box.shape, _SMALL_TILES[axes := links.shape[3]])
+    program = runtime.program("components.cu", threads=128, AXES=axes, **_tile_sides(tiles))
+    parent, items = runtime.empty(box.shape, np.int32), len(tiles) * program.threads
     common = {"links": links, "extended": links.shape[:3], "start": box.start, "shape": box.shape, "parent": parent}
-    runtime.launch(program, "start_components", box.size, filtered=filtered, **common)
-    runtime.launch(program, "join_components", box.size, **common)
+    runtime.launch(program, "components_in_tiles", items, filtered=filtered, **common, tiles=tiles.counts)
+    runtime.launch(program, "join_tiles", items, **common, tiles=tiles.counts)
     runtime.launch(program, "flatten_components", box.size, count=box.size, parent=parent)
     return parent
 
@@ -37,6 +44,9 @@ def find_links(runtime: Runtime, filtered: Buffer, boxes: ChunkBoxes, meanshift:
     """The links of the extended box, or None if the halo is too narrow to be sure of the core's links."""
     shape, pixels, axes, min_size = boxes.extended.shape, boxes.extended.size, meanshift.axes, meanshift.min_size
     defines = {"CHANNELS": filtered.shape[0], "AXES": axes, "IN_DOUBT": _IN_DOUBT, "HEAVY_COUNT": _HEAVY_COUNT}
+    fits = _SHARED_BYTES * math.prod(_TILES[axes]) < runtime.capabilities.shared_bytes
+    local = Grid(shape, (_TILES if fits else _SMALL_TILES)[axes])
+    defines |= _tile_sides(local)
     program = runtime.program("links.cu", threads=128, **defines)
     launch = partial(runtime.launch, program)
     links, weights = runtime.empty((*shape, axes), np.uint8), runtime.empty((*shape, axes), np.uint32)
@@ -51,14 +61,19 @@ def find_links(runtime: Runtime, filtered: Buffer, boxes: ChunkBoxes, meanshift:
     rim = {"inside_start": inside.start, "inside_shape": inside.shape}
     launch("start_nodes", pixels, parent=parent, count=pixels, nodes=nodes)
     launch("measure_regions", pixels, parent=parent, shape=shape, **rim, **regions)
+    graph, size = {"weights": weights, "parent": parent, "shape": shape}, math.prod(local.cell)
+    sizes = {"threads": _LOCAL_THREADS, "shared_bytes": _SHARED_BYTES * size + 16, "EDGE_ROOM": size}
+    in_tiles = runtime.program("links.cu", "links_local.cu", **sizes, **defines)
+    items = len(local) * in_tiles.threads
+    runtime.launch(in_tiles, "link_in_tiles", items, **graph, tiles=local.counts, **regions, links=links)
 
     tiles = Grid(shape, vec(map(min, _TILES[axes], shape)))
     items, room = len(tiles) * program.threads, math.prod(tiles.cell) * axes
     edges = runtime.empty((len(tiles) * room, 2), np.uint64)
     lists = {"edges": edges, "counts": runtime.empty(len(tiles), np.int32), "room": room}
-    state = runtime.zeros(_FIRST_COUNT + 1, np.int32)
-    graph = {"weights": weights, "parent": parent, "shape": shape, "tile": tiles.cell, "tiles": tiles.counts}
-    launch("list_edges", items, **graph, **lists, **regions, state=state, count_at=_FIRST_COUNT)
+    state = runtime.zeros(_LAST_COUNT + 1, np.int32)
+    graph |= {"tile": tiles.cell, "tiles": tiles.counts}
+    launch("list_edges", items, **graph, **lists, **regions, state=state, count_at=_LAST_COUNT)
     reported = runtime.download(state).tolist()
     if heavy_count := reported[_HEAVY_COUNT]:
         # Edges over 700 range radii long are rare, and their weights do not fit a key. Their ranks do.
@@ -69,12 +84,18 @@ def find_links(runtime: Runtime, filtered: Buffer, boxes: ChunkBoxes, meanshift:
         launch("rank_heavy_edges", heavy_count, heavy=runtime.upload(ranked), count=heavy_count, edges=edges)
 
     core = {"shape": shape, "core_start": boxes.inner.start, "core_shape": boxes.inner.shape}
-    while reported[-1]:  # the edges left after the last round
-        state = runtime.zeros(_FIRST_COUNT + _ROUNDS, np.int32)
-        for count_at in range(_FIRST_COUNT, _FIRST_COUNT + _ROUNDS):
-            launch("offer_edges", items, **lists, **regions, state=state, count_at=count_at)
-            launch("choose_edges", items, **lists, **core, nodes=nodes, links=links, state=state)
-            launch("settle_regions", items, **lists, **regions)
+    prepare = partial(runtime.prepare, program)
+    while reported[_LAST_COUNT]:
+        state = runtime.zeros(_LAST_COUNT + 1, np.int32)
+        earlier, last = (
+            prepare("offer_edges", items, **lists, **regions, state=state, count_at=count_at)
+            for count_at in (_EARLIER_COUNT, _LAST_COUNT)
+        )
+        choose = prepare("choose_edges", items, **lists, **core, nodes=nodes, links=links, state=state)
+        settle = prepare("settle_regions", items, **lists, **regions)
+        for offer in [*[earlier] * (_ROUNDS - 1), last]:
+            for step in (offer, choose, settle):
+                step()
         reported = runtime.download(state).tolist()
         if reported[_IN_DOUBT]:
             return None

@@ -62,6 +62,7 @@ class OpenClRuntime(Runtime):
             group_threads=chosen.max_work_group_size,
             processors=chosen.max_compute_units,
             doubles="cl_khr_fp64" in extensions,
+            halves=self._nvidia_ptx >= 70,
         )
         # A pool for each stream: memory that is freed while its kernels still run is safe to reuse only in their queue.
         queues = [cl.CommandQueue(self._context) for _ in range(device.streams)]

@@ -4,9 +4,10 @@ import math
 import threading
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from queue import LifoQueue
 from typing import Any
 
@@ -45,6 +46,7 @@ class Capabilities:
     group_threads: int  # the most in one group
     processors: int  # multiprocessors, or compute units
     doubles: bool  # whether it has fp64
+    halves: bool = False  # whether it computes with pairs of 16-bit floats as fast as with integers
 
 
 class Runtime(ABC):
@@ -101,10 +103,13 @@ class Runtime(ABC):
 
     def launch(self, program: Program, name: str, items: int, /, **arguments: Any) -> None:
         """Queue a kernel on `items` threads, rounded up to full groups. Arguments have the names in its source."""
+        self.prepare(program, name, items, **arguments)()
+
+    def prepare(self, program: Program, name: str, items: int, /, **arguments: Any) -> Callable[[], None]:
+        """A function that does as `launch`, in less time. It is for brief kernels that are launched again and again."""
         kernel, signature = self._kernels.get((program, name)) or self._load(program, name)
         bound = signature.bind(arguments)
-        if items:
-            self._launch(kernel, program, ceil_div(items, program.threads), bound)
+        return partial(self._launch, kernel, program, ceil_div(items, program.threads), bound) if items else _nothing
 
     def _load(self, program: Program, name: str) -> tuple[Any, Signature]:
         signature = Signature(program.files, name, dict(program.defines))
@@ -179,6 +184,10 @@ class Runtime(ABC):
 
     @abstractmethod
     def _read(self, memory: Any, array: np.ndarray) -> None: ...
+
+
+def _nothing() -> None:
+    pass
 
 
 def _bytes(shape: tuple[int, ...], dtype: np.dtype) -> int:
