@@ -154,6 +154,9 @@ class Backend(Protocol):
     def features(self, pixels: Pixels, feature_map: FeatureMap) -> Features:
         """Convert a window's pixels to integer features."""
 
+    def to_rgb(self, features: DeviceArray, box: Box, steps_per_unit: float) -> np.ndarray:
+        """A box of L*u*v* features as a host array of 8-bit sRGB, by `algorithms.rgb`."""
+
     def filter(self, features: Features, box: Box, meanshift: MeanShift) -> DeviceArray:
         """Filter a box of the window by mean shift. The result is laid out like `Features.values`."""
 

@@ -52,7 +52,7 @@ class RegionSpec:
 def segment_chunk(
     backend: Backend, spec: RegionSpec, core: Box, read: Callable[[Box], Pixels], keep_filtered: bool = False
 ) -> tuple[Fragments, np.ndarray | None]:
-    """The core's fragments of regions and, on request, its filtered features, which are None if it is all masked.
+    """The core's fragments of regions and, on request, its filtered pixels, which are None if it is all masked.
 
     A core that does not fit the device's memory is halved until its pieces do, with the same result.
     """
@@ -95,18 +95,26 @@ def _segment_piece(
         with backend.stream(alone):
             found = _run_steps(backend, spec, ChunkBoxes(spec.shape, window, extended, core), pixels, keep)
         if found is not None:
-            return found
+            fragments, kept = found
+            if kept is not None and spec.features.space != "luv":
+                kept = spec.features.to_pixels(kept, pixels.values.dtype)
+            return fragments, kept
         halo = min(2 * halo, spec.meanshift.min_size + 1)
 
 
 def _run_steps(
     backend: Backend, spec: RegionSpec, boxes: ChunkBoxes, pixels: Pixels, keep: bool
 ) -> tuple[Fragments, np.ndarray | None] | None:
-    """Run the four steps on the device, and free its arrays on return. None if the halo is too narrow."""
+    """Run the four steps on the device, and free its arrays on return. None if the halo is too narrow.
+
+    What it keeps is RGB for the space luv, and otherwise features, for the host to convert once the stream is free.
+    """
     features = backend.features(pixels, spec.features)
     filtered = backend.filter(features, boxes.extended.within(boxes.window), spec.meanshift)
     links = backend.link(filtered, boxes, spec.meanshift)
     if links is None:
         return None
     fragments = backend.label(features, filtered, links, boxes, spec.layout)
+    if keep and spec.features.space == "luv":
+        return fragments, backend.to_rgb(filtered, boxes.inner, spec.features.steps_per_unit)
     return fragments, backend.to_host(filtered)[:, *boxes.inner.slices] if keep else None

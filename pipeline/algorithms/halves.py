@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from pipeline.algorithms.backend import Fragments
-from pipeline.algorithms.features import MASKED
 from pipeline.algorithms.run_lengths import RunLengths
 from pipeline.algorithms.sums import SumLayout
 from pipeline.algorithms.union_find import union
@@ -40,13 +39,11 @@ def join_fragments(halves: Sequence[Fragments], boxes: Sequence[Box], axis: int,
 
 
 def join_filtered(halves: Sequence[np.ndarray | None], boxes: Sequence[Box], axis: int) -> np.ndarray | None:
-    """The filtered features of a core, from those of its halves. A half that is all masked has None."""
-    channels = next((len(half) for half in halves if half is not None), None)
-    if channels is None:
+    """The filtered pixels of a core, from those of its halves. A half that is all masked has None."""
+    if (known := next((half for half in halves if half is not None), None)) is None:
         return None
-    masked = np.array([MASKED] + [0] * (channels - 1), np.int32).reshape(-1, 1, 1, 1)
     filled = [
-        np.broadcast_to(masked, (channels, *box.shape)) if half is None else half
+        np.zeros((len(known), *box.shape), known.dtype) if half is None else half
         for half, box in zip(halves, boxes, strict=True)
     ]
     return np.concatenate(filled, 1 + axis)

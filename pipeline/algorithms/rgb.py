@@ -6,17 +6,17 @@ from pipeline.algorithms.features import MASKED
 from pipeline.algorithms.luv import KNEE, LINEAR, SLOPE, TO_XYZ, WHITE
 from pipeline.base.jit import jit
 
-_BINS = 2**12  # of linear light, each narrower than the step between two values
-_MIDPOINTS = np.append((LINEAR[1:] + LINEAR[:-1]) / 2**21, np.inf)
-_FIRST_VALUES = _MIDPOINTS.searchsorted(np.arange(_BINS + 1) / _BINS).astype(np.uint8)
-_FROM_XYZ = np.linalg.inv(TO_XYZ)
+BINS = 2**12  # of linear light, each narrower than the step between two values
+MIDPOINTS = np.append((LINEAR[1:] + LINEAR[:-1]) / 2**21, np.inf)
+FIRST_VALUES = MIDPOINTS.searchsorted(np.arange(BINS + 1) / BINS).astype(np.uint8)
+FROM_XYZ = np.linalg.inv(TO_XYZ)
 
 
 def to_rgb(features: np.ndarray, steps_per_unit: float) -> np.ndarray:
     """The colours of features. Both have the channel axis first. Masked pixels become 0."""
     planes = features[(slice(None), *[None] * (4 - features.ndim))]
     out = np.empty(planes.shape, np.uint8)
-    _convert(planes, steps_per_unit, _FROM_XYZ, _MIDPOINTS, _FIRST_VALUES, out)
+    _convert(planes, steps_per_unit, FROM_XYZ, MIDPOINTS, FIRST_VALUES, out)
     return out.reshape(features.shape)
 
 
@@ -42,5 +42,5 @@ def _convert(
             to_x, to_y, to_z = matrix[c, 0], matrix[c, 1], matrix[c, 2]
             for i in range(width):
                 linear = to_x * xyz[0, i] + to_y * xyz[1, i] + to_z * xyz[2, i]
-                value = firsts[np.uint64(min(max(linear, 0.0), 1.0) * _BINS)]
+                value = firsts[np.uint64(min(max(linear, 0.0), 1.0) * BINS)]
                 out[c, plane, row, i] = (value + (midpoints[value] < linear)) * (luv[0, i] != MASKED)

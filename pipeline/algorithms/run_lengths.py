@@ -55,13 +55,32 @@ class LabelledChunk:
     labels: np.ndarray  # indexed by fragment number; entry 0, for masked pixels, is 0
 
     @classmethod
-    def encode(cls, strips: Iterable[np.ndarray], box: Box) -> "LabelledChunk":
-        """The labels of a box, from its strips in raster order. A label may get more than one fragment number."""
-        encoded = list(map(RunLengths.encode, strips))
-        starts = np.concatenate([each.starts.ravel() for each in encoded]).reshape(*box.shape[:2], -1)
-        values = np.concatenate([each.values for each in encoded])
+    def encode(cls, tiles: Iterable[tuple[Box, np.ndarray]], box: Box, dtype: np.dtype) -> "LabelledChunk":
+        """The labels of a box, from tiles that start at its words. It is 0 elsewhere.
+
+        A label may get more than one fragment number.
+        """
+        starts, encoded = np.ones((*box.shape[:2], ceil_div(box.shape[2], WORD)), np.uint32), []
+        for place, labels in tiles:
+            (z, y, x), runs = place.within(box).start, RunLengths.encode(labels)
+            words = Box.of(runs.starts.shape).shift((z, y, x // WORD))
+            starts[words.slices] = runs.starts
+            encoded.append((words, runs))
+        first_runs = RunLengths(starts, starts).first_runs
+        values = np.zeros(first_runs[-1, -1, -1] + np.bitwise_count(starts[-1, -1, -1]), dtype)
+        for words, runs in encoded:
+            _place(runs.starts, runs.values, first_runs[words.slices], values)
         numbers = np.empty(len(values), np.uint32)
         return cls(box, RunLengths(starts, numbers), _number(values, numbers))
+
+
+@jit
+def _place(starts: np.ndarray, values: np.ndarray, first_runs: np.ndarray, out: np.ndarray) -> None:
+    """Copy the values of a tile's rows to their places among those of longer rows."""
+    run = np.uint64(0)
+    for z, y in np.ndindex(starts.shape[:2]):
+        for to in range(np.uint64(first_runs[z, y, 0]), np.uint64(first_runs[z, y, -1] + bit_count(starts[z, y, -1]))):
+            out[to], run = values[run], run + np.uint64(1)
 
 
 @jit

@@ -97,6 +97,7 @@ def run_loaded(
     if not is_batch(config, shard):
         return run_one(config, overwrite, protected)
 
+    from pipeline.api.small_inputs import SMALL, Postponed, gains_by_tasks, run_small
     from pipeline.report.batch import batch_page, card_of  # a single run loads the report's modules in the background
 
     configs, everyone = configs_of(config, shard), configs_of(config, None)
@@ -119,31 +120,51 @@ def run_loaded(
         shared = _shared(everyone, configs, batch, overwrite, cluster) if shares_values(config) else None
         stack.callback(batch.refresh)
 
-        def run_member(number: int) -> _Outcome:
-            member = configs[number]
-            name, path = Path(member.output.path).name, str(member.input.path)
-            log.info("input %d of %d: %s", number + 1, len(configs), path)
+        def ended(number: int, outcome: Result | UserError) -> _Outcome:
+            if isinstance(outcome, UserError):
+                log.warning("%s failed: %s", configs[number].input.path, outcome)
+            return names[number], str(configs[number].input.path), outcome
+
+        def run_member(number: int, start: _Start = cluster) -> _Outcome:
+            log.info("input %d of %d: %s", number + 1, len(configs), configs[number].input.path)
             try:
-                return name, path, run_one(member, overwrite, protected, shared, cluster)
+                return ended(number, run_one(configs[number], overwrite, protected, shared, start))
             except SetupError:
                 raise
             except UserError as error:
-                log.warning("%s failed: %s", path, error)
-                return name, path, error
+                return ended(number, error)
 
-        numbers = deque(range(len(configs)))
-        while numbers and not executors:  # the cluster belongs to this thread
-            batch.add(*run_member(numbers.popleft()))
+        def as_tasks() -> bool:
+            return gains_by_tasks(config, executors[0].hardware(config.compute.device), len(numbers))
+
+        def first_cluster(pixels: int) -> AbstractContextManager["Executor"]:
+            started = cluster(pixels)
+            if pixels <= SMALL and as_tasks():
+                raise Postponed
+            return started
+
+        numbers, names = deque(range(len(configs))), [Path(member.output.path).name for member in configs]
+        with suppress(Postponed):
+            while numbers and not executors:  # the cluster belongs to this thread
+                batch.add(*run_member(numbers[0], first_cluster))
+                numbers.popleft()
+        if numbers and as_tasks():
+            left, one = list(numbers), partial(run_one, protected=protected, shared=shared)
+            for place, outcome in run_small(executors[0], one, [configs[number] for number in left], overwrite):
+                batch.add(*ended(left[place], outcome))
+                numbers.remove(left[place])
         if len(numbers) > 1 and _gains_by_overlap(config, executors[0]):
             running: deque[Future[_Outcome]] = deque()
             with Branches() as branches:
                 while numbers or running:
                     while numbers and len(running) < _AT_ONCE:
-                        name = Path(configs[number := numbers.popleft()].output.path).name
-                        running.append(branches.start(partial(run_member, number), 2 * number, name))
+                        number = numbers.popleft()
+                        running.append(branches.start(partial(run_member, number), 2 * number, names[number]))
                     batch.add(*running.popleft().result())
         for number in numbers:
             batch.add(*run_member(number))
+    batch.results = {name: batch.results[name] for name in names if name in batch.results}
+    batch.failures = {name: batch.failures[name] for name in names if name in batch.failures}
     return batch
 
 

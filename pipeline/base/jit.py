@@ -1,13 +1,15 @@
 """The decorators that compile host loops with numba."""
 
+import sys
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import numba
 import numba.extending
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-__all__ = ["bit_count", "inline", "jit", "load_numba", "trailing_zeros"]
+__all__ = ["bit_count", "inline", "jit", "load_numba", "skip_blas", "trailing_zeros"]
 
 
 def jit(function: Callable[..., Any]) -> Any:
@@ -33,8 +35,24 @@ def bit_count(_: Any, value: Any) -> Any:
     return numba.int64(value), generate
 
 
+def skip_blas() -> None:
+    """Spare numba's start the import of scipy.linalg. It takes half of the time, and only `np.convolve` gains."""
+    if "numba.np.arraymath" not in sys.modules:
+        linalg = import_module("numba.np.linalg")
+        ensure_blas, linalg.ensure_blas = linalg.ensure_blas, _no_blas  # type: ignore[attr-defined]
+        try:
+            import_module("numba.np.arraymath")
+        finally:
+            linalg.ensure_blas = ensure_blas  # type: ignore[attr-defined]
+
+
+def _no_blas() -> None:
+    raise ImportError
+
+
 def load_numba() -> None:
-    """Start numba ahead of need: the first call of any compiled function takes it about a second."""
+    """Start numba ahead of need: the first call of any compiled function takes it half a second."""
+    skip_blas()
     _nothing()
 
 

@@ -5,6 +5,7 @@ cuts it off.
 """
 
 _TITLES = {
+    "inputs": "small inputs",
     "resume": "check finished",
     "check": "check result",
     "stitch": "stitch chunks",

@@ -9,18 +9,18 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
-from pipeline.cluster.launch import choose_launcher
-from pipeline.config.compute import ClusterConfig, ComputeConfig
-
 if TYPE_CHECKING:
     from pipeline.cluster.dask_executor import DaskExecutor
+    from pipeline.config.compute import ClusterConfig, ComputeConfig
 
 LARGE = 2**29  # pixels; on fewer, starting several workers for each GPU costs more than it gains
 
 
 @contextmanager
-def start_cluster(compute: ComputeConfig, cluster: ClusterConfig, pixels: int) -> Iterator["DaskExecutor"]:
+def start_cluster(compute: "ComputeConfig", cluster: "ClusterConfig", pixels: int) -> Iterator["DaskExecutor"]:
     """Start a cluster for a run of about this many pixels, and stop it when the block ends."""
+    from pipeline.cluster.launch import choose_launcher  # `node_process` must be quick to import
+
     with ExitStack() as stack:
         launcher = choose_launcher(compute, cluster, pixels >= LARGE)
         if launcher is not None:

@@ -32,11 +32,12 @@ class Executor(Protocol):
 class ThreadExecutor:
     """An `Executor` whose tasks run on threads of this process, as for `pipeline.segment`."""
 
-    def __init__(self, threads: int | None = None) -> None:
-        self._threads = threads or allowed_cores()
+    def __init__(self, threads: int | None = None, share: Hardware | None = None) -> None:
+        """`share` is what it may use of this machine, if not all."""
+        self._threads, self._share = threads or (share.threads if share else allowed_cores()), share
 
     def hardware(self, choice: DeviceChoice) -> Hardware:
-        return Hardware(get_backend(choice).device, self._threads, allowed_memory())
+        return self._share or Hardware(get_backend(choice).device, self._threads, allowed_memory())
 
     def map(
         self, stage: str, task: Callable[[Any, Any], Any], context: Any, items: Sequence[Any]

@@ -12,7 +12,7 @@ from typing import Any
 from dask.utils import parse_bytes
 
 from pipeline.base.errors import SetupError
-from pipeline.cluster.launch import NODE, NODE_ENVIRONMENT, import_path
+from pipeline.cluster.node_process import NODE, NODE_ENVIRONMENT, import_path
 from pipeline.cluster.node_spec import NODE_NAME
 from pipeline.config.base import absolute
 from pipeline.config.compute import ClusterConfig

@@ -2,34 +2,17 @@
 
 import os
 import subprocess
-import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from importlib.util import find_spec
-from pathlib import Path
+from contextlib import suppress
 
 from pipeline.base.errors import RunError, SetupError
-from pipeline.base.machine import allowed_cores
+from pipeline.cluster.node_process import drop_early_node, start_node
 from pipeline.cluster.node_spec import Contact, NodeSpec
-from pipeline.cluster.resources import THREADS_ON_A_GPU, JobRequest, plan_workers
+from pipeline.cluster.resources import JobRequest, plan_workers
 from pipeline.cluster.roster import Roster
 from pipeline.config.compute import ClusterConfig, ComputeConfig
 
 LOOPBACK = "127.0.0.1"
-NODE = "pipeline.cluster.node"
-# The environment of a node. malloc keeps freed memory for the next chunk, which avoids page faults. Libraries start no
-# threads, which would compete with the workers' threads and make a fork unsafe.
-NODE_ENVIRONMENT = {
-    "MALLOC_TRIM_THRESHOLD_": str(2**30),
-    "MALLOC_MMAP_THRESHOLD_": str(2**25),
-    "MALLOC_TOP_PAD_": str(2**26),
-    "JE_ARROW_MALLOC_CONF": "background_thread:false",
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-}
-
-_early: list["subprocess.Popen[bytes]"] = []  # a node that waits for its spec
 
 
 class NoWorkersError(Exception):
@@ -82,7 +65,7 @@ class ProcessLauncher(Launcher):
         self._process: subprocess.Popen[bytes] | None = None
 
     def prepare(self) -> None:
-        self._process = _early.pop() if _early and not self._prefix else _start_node(self._prefix)
+        self._process = start_node(self._prefix)
         self._send(self.node_spec.line())
 
     def start(self, contact: Contact) -> None:
@@ -112,55 +95,18 @@ class ProcessLauncher(Launcher):
                 self._process.terminate()
 
 
-def _start_node(prefix: list[str]) -> "subprocess.Popen[bytes]":
-    command, environment = (
-        [*prefix, sys.executable, "-P", "-m", NODE],
-        NODE_ENVIRONMENT | dict(os.environ, PYTHONPATH=import_path()),
-    )
-    try:
-        # In a session of its own, it gets no Ctrl-C from the terminal: this process decides when it ends.
-        return subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=2, env=environment, bufsize=0, start_new_session=True
-        )
-    except OSError as error:
-        raise SetupError(f"cannot run {command[0]}, which cluster.kind needs: {error.strerror}") from error
-
-
-@contextmanager
-def early_node(compute: ComputeConfig, cluster: ClusterConfig) -> Iterator[None]:
-    """Start a local node before the image is open, where a large one would need it. Its imports take two seconds."""
-    may_use_cuda = compute.device in ("auto", "cuda") and find_spec("cupy") is not None
-    if cluster.kind == "local" and may_use_cuda and allowed_cores() >= 2 * THREADS_ON_A_GPU and hasattr(os, "fork"):
-        _early.append(_start_node([]))
-    try:
-        yield
-    finally:
-        _drop_early_node()
-
-
-def _drop_early_node() -> None:
-    while _early:
-        with _early.pop() as process:
-            process.kill()
-
-
-def import_path() -> str:
-    """The PYTHONPATH with which a node imports the same copy of this package, whether installed or a checkout."""
-    home = Path(__file__).parents[2]
-    checkout = [str(home)] if (home / "pyproject.toml").exists() else []
-    return os.pathsep.join([*checkout, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))])
-
-
 def choose_launcher(compute: ComputeConfig, cluster: ClusterConfig, large: bool) -> Launcher | None:
     """The launcher for `cluster.kind`. None for an external cluster, and for one worker in this process."""
     compute = compute.model_copy(update={"scratch": None})  # nodes do not need the path, and it may not be valid JSON
     node_spec = NodeSpec(compute=compute, large=large, interface=cluster.interface)
+    if cluster.kind != "local":
+        drop_early_node()
     if cluster.kind == "external":
         return None
     if cluster.kind == "local":
         slots = plan_workers(compute, large)
         if (len(slots) == 1 and slots[0].default_device) or not hasattr(os, "fork"):
-            _drop_early_node()
+            drop_early_node()
             return None
         return ProcessLauncher([], NodeSpec(compute=compute, large=large, slots=tuple(slots)), remote=False)
     if cluster.kind == "allocation":

@@ -25,6 +25,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.base.device import share_device
+from pipeline.base.jit import skip_blas
 from pipeline.cluster.launch import LOOPBACK
 from pipeline.cluster.node_spec import NODE_NAME, Contact, NodeSpec, read_spec_file
 from pipeline.cluster.resources import WorkerSlot, plan_workers
@@ -34,7 +35,6 @@ _RESTARTS = 5  # of each worker
 _CONNECT_SECONDS = 60
 _NO_SCHEDULER = 3  # the exit status of a worker that could not connect
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR2)  # how schedulers end a job
-_BLAS = "scipy.linalg.cython_blas"
 PRELOADED = (
     "pipeline.cluster.dask_setup",
     "pipeline.cluster.worker",
@@ -44,19 +44,11 @@ PRELOADED = (
 )
 
 
-def _skip_blas() -> None:
-    """Spare numba's start the import of scipy.linalg. It takes a third of the time, and only `np.convolve` gains."""
-    if _BLAS not in sys.modules:
-        sys.modules[_BLAS] = None  # type: ignore[assignment]
-        import_module("numba.np.arraymath")
-        del sys.modules[_BLAS]
-
-
 def main() -> int:
     gc.disable()  # garbage collection would slow the imports
     for module in PRELOADED:
         import_module(module)
-    _skip_blas()
+    skip_blas()
     from_file = len(sys.argv) > 1
     lines = iter(read_spec_file(Path(sys.argv[1])) if from_file else sys.stdin.buffer)
     if not (first := next(lines, None)):

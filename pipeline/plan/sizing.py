@@ -16,7 +16,7 @@ from pipeline.sources.image import ImageInfo, per_axis
 _USABLE = 0.6  # of a memory: the rest is for pools, widened halos and the libraries
 # By whether it is a GPU and the axes, as powers of two: the pixels above which a chunk gains nothing, and the fewest
 # that are worth the halo when threads would otherwise idle.
-_SIZES = {(True, 2): (24, 22), (True, 3): (26, 23), (False, 2): (22, 18), (False, 3): (24, 20)}
+_SIZES = {(True, 2): (24, 22), (True, 3): (26, 25), (False, 2): (22, 18), (False, 3): (24, 20)}
 _LABELLING_BYTES = 40  # for each pixel: distances, links, labels, and the sums of a fragment for every 16 pixels
 _GRAPH_BYTES = 400  # for each pixel, if each were a region
 

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -44,22 +45,35 @@ class LayerReader:
     def read(self, box: Box, each: Callable[..., Any] = map, stride: int = 1) -> np.ndarray:
         """A box as (z, y, x), with every `stride`th row and column. `each` may be a thread pool's map."""
         out = np.zeros((box.shape[0], *(ceil_div(side, stride) for side in box.shape[1:])), self.dtype)
-        try:
+        with self._damage_named():
             list(each(partial(self._paste, box, (1, stride, stride), out), self._stored(box)))
+        return out
+
+    def read_tiles(self, box: Box) -> Iterator[tuple[Box, np.ndarray]]:
+        """The tiles that meet a box, each with its own box. Those that hold only 0 are left out."""
+        with self._damage_named():
+            for number, data in self._stored(box):
+                place = self.tiles.box(number)
+                yield place, self._decode(data)[Box.of(place.shape).slices]
+
+    @contextmanager
+    def _damage_named(self) -> Iterator[None]:
+        try:
+            yield
         except UserError:
             raise
         except (OSError, RuntimeError, ValueError) as error:
             raise UserError(f"{self._folder} is damaged: {error}") from error
-        return out
 
-    def _paste(self, box: Box, steps: Vec, out: np.ndarray, stored: tuple[int, bytes]) -> None:
-        place, data = (
-            self.tiles.box(stored[0]),
-            (imagecodecs.zstd_decode if self._sharded else imagecodecs.blosc_decode)(stored[1]),
-        )
+    def _decode(self, stored: bytes) -> np.ndarray:
+        data = (imagecodecs.zstd_decode if self._sharded else imagecodecs.blosc_decode)(stored)
         if len(data) != math.prod(self.tile) * self.dtype.itemsize:
             raise DamagedError(self._folder)
-        tile, shared = np.frombuffer(data, self.dtype).reshape(self.tile), place & box
+        return np.frombuffer(data, self.dtype).reshape(self.tile)
+
+    def _paste(self, box: Box, steps: Vec, out: np.ndarray, stored: tuple[int, bytes]) -> None:
+        place, tile = self.tiles.box(stored[0]), self._decode(stored[1])
+        shared = place & box
         inner = shared.within(box)
         to = Box(vec(map(ceil_div, inner.start, steps)), vec(map(ceil_div, inner.stop, steps)))
         first = (at * step + a - b for at, step, a, b in zip(to.start, steps, box.start, place.start, strict=True))

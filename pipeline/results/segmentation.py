@@ -1,13 +1,12 @@
 """A numbered layer and its table, as the stages that build on them read them."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 
-from pipeline.base.geometry import Box, Grid
+from pipeline.base.geometry import Box
 from pipeline.results.layers import REGIONS, SUMMARY, Layer
 from pipeline.results.manifest import Manifest, StoredFile
 from pipeline.results.omezarr_reader import LayerReader
@@ -30,17 +29,14 @@ class Segmentation:
 
         return list_parts(self.table or self.layer.table_path(self.folder), self.files)
 
+    @property
+    def reader(self) -> LayerReader:
+        """Of its finest level."""
+        return LayerReader(self.layer.path(self.folder), files=self.files)
+
     def read(self, box: Box) -> np.ndarray:
         """The labels of a box, as (z, y, x)."""
-        return LayerReader(self.layer.path(self.folder), files=self.files).read(box)
-
-    def read_in_strips(self, box: Box) -> Iterator[np.ndarray]:
-        """As `read`, in raster order and one tile deep, so that little memory is touched."""
-        reader = LayerReader(self.layer.path(self.folder), files=self.files)
-        strips = Grid(
-            box.shape, (1, reader.tile[1], box.shape[2]) if box.shape[0] == 1 else (reader.tile[0], *box.shape[1:])
-        )
-        return (reader.read(strips.box(index).shift(box.start)) for index in range(len(strips)))
+        return self.reader.read(box)
 
     @property
     def files(self) -> Manifest:

@@ -37,7 +37,10 @@ def write_part(outputs: OutputWriter, path: Path, columns: Mapping[str, np.ndarr
 
 def names_column(names: Sequence[str], places: np.ndarray) -> pa.Array:
     """A column of text, from each row's place among the names."""
-    return pa.array(names, pa.string()).take(as_arrow(places))
+    encoded = [name.encode() for name in names]  # `pa.array` would import pandas
+    ends = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    distinct = pa.StringArray.from_buffers(len(names), pa.py_buffer(ends), pa.py_buffer(b"".join(encoded)))
+    return distinct.take(as_arrow(places))
 
 
 def list_parts(folder: Path, files: Manifest | None = None) -> list[StoredFile]:

@@ -8,13 +8,12 @@ import numpy as np
 
 from pipeline.backends import get_backend
 from pipeline.base.errors import UserError
-from pipeline.config.learning import KMeansConfig
 from pipeline.results.layers import CLASSES, CLUSTERS, Layer
 from pipeline.results.manifest import OutputWriter, StoredFile
 from pipeline.results.record import KMeansRecord, SvmRecord
 from pipeline.results.table import names_column, read_part, write_part
 from pipeline.results.tally import Tally
-from pipeline.stages.kmeans import cluster_rows, tally_of
+from pipeline.stages.kmeans import tally_of
 from pipeline.stages.kmeans.points import cluster_dtype, clusters_of
 from pipeline.stages.layers import NumberedLayer, paint_chunks
 from pipeline.stages.lookup import Lookup, by_label, read_relabelled
@@ -25,12 +24,11 @@ if TYPE_CHECKING:
 
 
 def assign(
-    runner: StageRunner, numbered: NumberedLayer, kmeans: KMeansConfig | None, model: "StoredModel | None"
-) -> tuple[KMeansRecord | None, SvmRecord | None]:
-    """Run k-means and the SVM over a layer's rows, where they are given, and write its final table."""
+    runner: StageRunner, numbered: NumberedLayer, clusters: KMeansRecord | None, model: "StoredModel | None"
+) -> SvmRecord | None:
+    """Apply the centres and the SVM to a layer's rows, where they are given, and write its final table."""
     stored, parts = numbered.stored, numbered.stored.parts
-    clusters, classes = cluster_rows(runner, kmeans, parts, numbered.count) if kmeans else None, None
-    task = partial(_assign, layer=stored.layer, parts=parts, clusters=bool(kmeans), model=model)
+    task = partial(_assign, layer=stored.layer, parts=parts, clusters=bool(clusters), model=model)
     assigned = runner.complete("assign", task, len(parts), key=_key(stored.layer)).facts
     with runner.timed("gather"):
         firsts = np.cumsum([1, *(facts["rows"] for facts in assigned)])
@@ -45,13 +43,13 @@ def assign(
         read = partial(read_relabelled, open_chunks=numbered.open_chunks, relabel=lookup.take, dtype=dtype.name)
         paint_chunks(runner, layer, dtype.name, read, expected)
 
-    if kmeans and clusters:
-        paint(CLUSTERS, cluster_dtype(kmeans.clusters), tally_of(clusters))
-    if model:
-        loaded = model.load()
-        paint(CLASSES, loaded.values.dtype, Tally.of(loaded.values, areas))
-        classes = loaded.with_areas(runner.context.plan.image, areas)
-    return clusters, classes
+    if clusters:
+        paint(CLUSTERS, cluster_dtype(len(clusters.centers)), tally_of(clusters))
+    if not model:
+        return None
+    loaded = model.load()
+    paint(CLASSES, loaded.values.dtype, Tally.of(loaded.values, areas))
+    return loaded.with_areas(runner.context.plan.image, areas)
 
 
 def _key(layer: Layer) -> str:

@@ -13,6 +13,7 @@ from pipeline.backends import get_backend
 from pipeline.base.device import DeviceMemoryError
 from pipeline.base.errors import RunError
 from pipeline.base.geometry import Box, Grid, ceil_div, vec
+from pipeline.base.jit import jit
 from pipeline.results.layers import REGIONS, Layer
 from pipeline.results.manifest import OutputWriter
 from pipeline.results.omezarr import LayerWriter, ReadBox, reader_of
@@ -162,14 +163,23 @@ def _write_first(
         read, tallies = open_reader(context, block), []
 
         def read_and_tally(box: Box) -> np.ndarray:
-            pixels = read(box)
-            tallies.append(Tally.of_pixels(pixels))
+            pixels = np.ascontiguousarray(read(box))
+            tallies.append(_tally(pixels.reshape(-1)))
             return pixels
 
         below = layer.write_shards(outputs, layer.passes[0], index, read if layer.channels else read_and_tally)
         written = below, Tally.total(tallies)
     arrays = {} if written[0] is None else {"next": written[0]}
     context.scratch.write(_key(layer, 0), index, arrays, files=outputs.written, tally=written[1])
+
+
+@jit
+def _tally(labels: np.ndarray) -> tuple[int, np.uint64]:
+    """As `Tally.of_pixels`, in one pass."""
+    count, total = 0, np.uint64(0)
+    for index in range(len(labels)):
+        count, total = count + (labels[index] != 0), total + np.uint64(labels[index])
+    return count, total
 
 
 def _pack(

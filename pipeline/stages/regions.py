@@ -7,6 +7,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -49,9 +50,9 @@ def make_regions(
     open_chunks = partial(numbering.read_chunks, reduction=reduction)
 
     def write(runner: StageRunner) -> None:
-        paint_chunks(runner, REGIONS, label_dtype(numbered.count), open_chunks, numbered.tally)
-        if keep_filtered:
-            paint(runner, FILTERED, runner.context.plan.image.dtype, _read_filtered)
+        filtered = partial(paint, layer=FILTERED, dtype=runner.context.plan.image.dtype, open_reader=_read_filtered)
+        with runner.beside(filtered) if keep_filtered else nullcontext():
+            paint_chunks(runner, REGIONS, label_dtype(numbered.count), open_chunks, numbered.tally)
 
     if runner.context.plan.objects:
         from pipeline.stages.objects import merge_regions  # only a run with objects loads it
@@ -102,7 +103,7 @@ def _segment(context: TaskContext, index: int, keep_filtered: bool) -> None:
     core = context.plan.chunks.box(index)
     fragments, filtered = segment_chunk(backend, spec, core, read, keep_filtered)
     add_measured(context, fragments, core, spec.layout)
-    images = {} if filtered is None else {"filtered": spec.features.to_pixels(filtered, image.dtype)}
+    images = {} if filtered is None else {"filtered": filtered}
     store_fragments(context, index, fragments, images)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from pipeline.algorithms.backend import Fragments
 from pipeline.algorithms.chunk import RegionSpec
 from pipeline.algorithms.features import Pixels
-from pipeline.algorithms.run_lengths import LabelledChunk
+from pipeline.algorithms.run_lengths import WORD, LabelledChunk
 from pipeline.base.errors import UserError
 from pipeline.base.geometry import Box, ceil_div, vec
 from pipeline.config import Config
@@ -104,8 +104,12 @@ def _measured_the_same(earlier: Result, config: Config, runner: StageRunner) -> 
 
 
 def read_stored(context: TaskContext, block: Box, regions: Segmentation) -> list[LabelledChunk]:
-    """A block of a stored layer, as one chunk."""
-    return [LabelledChunk.encode(regions.read_in_strips(block), block)]
+    """The tiles of a stored layer that meet a block, as one chunk. Each is encoded while it is in the CPU's cache."""
+    reader = regions.reader
+    numbers = list(reader.tiles.overlapping(block))
+    box = Box(reader.tiles.box(numbers[0]).start, reader.tiles.box(numbers[-1]).stop)
+    tiles = [(box, reader.read(box))] if reader.tile[2] % WORD else reader.read_tiles(box)
+    return [LabelledChunk.encode(tiles, box, reader.dtype)]
 
 
 def _copy(runner: StageRunner, earlier: Result, folders: list[Path]) -> None:

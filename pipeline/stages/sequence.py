@@ -1,11 +1,16 @@
 """Which stages a config asks for, and their order. Each is imported only if it runs, to save start-up time."""
 
+from typing import TYPE_CHECKING
+
 from pipeline.config import Config
 from pipeline.results.layers import INSTANCES, OBJECTS, REGIONS
 from pipeline.results.record import ChunksRecord, Findings
 from pipeline.stages.layers import NumberedLayer
 from pipeline.stages.regions import make_regions
 from pipeline.stages.runner import StageRunner
+
+if TYPE_CHECKING:
+    from pipeline.stages.svm import StoredModel
 
 
 def run_stages(runner: StageRunner, config: Config) -> Findings:
@@ -18,15 +23,24 @@ def run_stages(runner: StageRunner, config: Config) -> Findings:
         svm_over = training.over
     layers, unfinished = numbered_layers(runner, config, {str(kmeans_over), str(svm_over)})
     largest = layers[REGIONS.name].largest_share if layers else None
-    model = training.finish(layers[svm_over].stored if svm_over in layers else None) if config.svm else None
+
+    def train(runner: StageRunner) -> "StoredModel | None":
+        return training.finish(runner, layers[svm_over].stored if svm_over in layers else None) if config.svm else None
 
     kmeans = svm = None
+    if config.kmeans and kmeans_over in layers:
+        from pipeline.stages.kmeans import cluster_rows
+
+        with runner.beside(train) as trained:  # the one is the work of this process, and the other that of a worker
+            kmeans = cluster_rows(runner, config.kmeans, layers[kmeans_over].stored.parts, layers[kmeans_over].count)
+        model = trained.result()
+    else:
+        model = train(runner)
     for name in unfinished:
         from pipeline.stages.assign import assign
 
-        asked = config.kmeans if kmeans_over == name else None, model if svm_over == name else None
-        clusters, classes = assign(runner, layers[name], *asked)
-        kmeans, svm = kmeans or clusters, svm or classes
+        asked = kmeans if kmeans_over == name else None, model if svm_over == name else None
+        svm = assign(runner, layers[name], *asked) or svm
     if config.kmeans and kmeans_over == "pixels":
         from pipeline.stages.kmeans import cluster_pixels
 

@@ -2,8 +2,10 @@
 
 import math
 import tempfile
+import threading
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,7 @@ from pipeline.base.errors import UserError
 from pipeline.base.geometry import Box, Grid, Vec, ceil_div, vec
 from pipeline.base.limits import MIN_CHUNK
 from pipeline.base.warning_log import collected_warnings, repeat_warnings
+from pipeline.cluster.executor import Executor
 from pipeline.config import Config
 from pipeline.learning.model import Model
 from pipeline.learning.spec import FeatureSpec
@@ -28,7 +31,7 @@ from pipeline.stages.fitting import in_pieces
 from pipeline.stages.layers import assembler, paint
 from pipeline.stages.runner import StageRunner, TaskContext
 
-_BLOCK_BYTES = {False: 2**25, True: 2**29}  # of the features that are made at once, by whether the device is a GPU
+_BLOCK_BYTES = {False: 2**25, True: 2**30}  # of the features that are made at once, by whether the device is a GPU
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class Training:
 
     def __init__(self, runner: StageRunner, config: Config) -> None:
         assert config.svm is not None
-        self._runner, self._svm, self._given = runner, config.svm, config.inputs.get("svm.model")
+        self._svm, self._given = config.svm, config.inputs.get("svm.model")
         self._config = config
         if self._given:
             model = Model.load(self._given)
@@ -63,32 +66,37 @@ class Training:
             with runner.timed("train"):
                 annotations = Annotations(config, runner.context.source)
                 self._sample = sample.draw_sample([annotations], config.svm, runner.executor)
+            self._loading = threading.Thread(target=import_module, args=["pipeline.learning.fit"])  # while tasks run
+            self._loading.start()
             self.over, classes, values = config.svm.over, self._sample.classes, self._sample.values
         for name in config.instances.classes if config.instances else ():
             class_value(name, classes, values.tolist())
 
-    def finish(self, regions: Segmentation | None) -> StoredModel:
+    def finish(self, runner: StageRunner, regions: Segmentation | None) -> StoredModel:
         """Leave model.npz in the result. `regions` are the run's regions or objects, if it is trained over those."""
-        task = partial(self._write, regions=regions)
-        [facts], reused = self._runner.complete("train", task, 1, key="model", here=True)
+        task = partial(self._write, regions=regions, executor=runner.executor)
+        [facts], reused = runner.complete("train", task, 1, key="model", here=True)
         repeat_warnings(facts.get("warnings", ()) if reused else ())
-        return StoredModel(StoredFile(self._runner.context.folder / MODEL, facts["files"][MODEL]))
+        return StoredModel(StoredFile(runner.context.folder / MODEL, facts["files"][MODEL]))
 
-    def _write(self, context: TaskContext, _: int, regions: Segmentation | None) -> None:
+    def _write(self, context: TaskContext, _: int, regions: Segmentation | None, executor: Executor) -> None:
         outputs = OutputWriter(context.folder)
         with tempfile.TemporaryDirectory(prefix="seamfree-") as folder, collected_warnings() as warnings:
             path = Path(self._given or Path(folder, MODEL))
             if not self._given:
-                self._fit(context, regions).save(path)
+                self._fit(context, regions, executor).save(path)
             outputs.write(context.folder / MODEL, path.read_bytes())
         context.scratch.write("model", 0, {}, files=outputs.written, warnings=warnings)
 
-    def _fit(self, context: TaskContext, regions: Segmentation | None) -> Model:
-        from pipeline.learning import fit, sample  # `fit` loads scikit-learn
+    def _fit(self, context: TaskContext, regions: Segmentation | None, executor: Executor) -> Model:
+        from pipeline.learning import sample
 
         plan = context.plan
         spec = FeatureSpec.of(self._config, context.source.open(), plan.scaling, plan.meanshift)
-        features = sample.sample_features(self._sample, 0, context.source, spec, regions, self._runner.executor)
+        features = sample.sample_features(self._sample, 0, context.source, spec, regions, executor)
+        self._loading.join()
+        from pipeline.learning import fit  # it loads scikit-learn
+
         return fit.train(self._sample, features, spec, self._svm, plan.image)
 
 
@@ -116,7 +124,7 @@ def _classify(context: TaskContext, index: int, stored: StoredModel) -> None:
     statistics, feature_map = spec.statistics, spec.pixels
     assert statistics and feature_map
     held = core.grow(statistics.halo) & whole
-    pixels = context.source.open().read(held)
+    pixels = context.source.open().read(held, backend.host_array)
 
     def classify(block: Box) -> np.ndarray:
         valid = True if pixels.valid is None else pixels.valid[block.within(held).slices]
@@ -124,7 +132,8 @@ def _classify(context: TaskContext, index: int, stored: StoredModel) -> None:
             return np.zeros(block.shape, model.values.dtype)
         window = block.grow(statistics.halo) & whole
         inner = window.within(held).slices
-        values = np.ascontiguousarray(pixels.values[inner])
+        values = backend.host_array(pixels.values[inner].shape, pixels.values.dtype)
+        values[:] = pixels.values[inner]
         near = Pixels(values, None if pixels.valid is None else np.ascontiguousarray(pixels.valid[inner]))
         with backend.stream():
             points = backend.pixel_features(backend.features(near, feature_map), block.within(window), statistics)

@@ -3,6 +3,8 @@
 import csv
 import gc
 import threading
+from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import psutil
@@ -10,9 +12,13 @@ import pytest
 import yaml
 
 import pipeline
-from pipeline.api import image_run
+from pipeline.api import image_run, small_inputs
 from pipeline.api import run as runner
+from pipeline.base.device import Hardware
 from pipeline.cli import main
+from pipeline.cluster.executor import ThreadExecutor
+from pipeline.config import load_config
+from tests.conftest import open_backend
 from tests.support.images import patches
 from tests.support.runs import config_for, contents, save
 
@@ -79,6 +85,52 @@ def test_inputs_that_run_at_once_keep_their_own_results_and_warnings(tmp_path, c
         assert ours.record.warnings == theirs.record.warnings
         assert bool(ours.record.warnings) == (name == "d")
         assert main(["verify", str(ours.path)]) == 0
+
+
+def test_small_inputs_on_a_gpu_run_as_one_task_each_and_large_ones_by_stage(tmp_path, capsys, monkeypatch, config):
+    open_backend("opencl")
+    save(tmp_path / "slides" / "d.tif", np.zeros((40, 40, 3), np.uint8))
+    (tmp_path / "slides" / "e.tif").write_bytes(b"II*\0")
+    line = ["run", config, "--set", "mask={channel: 0, above: 0}"]
+    assert main([*line, "--output", str(tmp_path / "in turn")]) == 1
+    line += ["--set", "compute.workers=2", "--set", "compute.device=opencl"]
+    by_stage, run_image = [], image_run.run_image
+    monkeypatch.setattr(image_run, "run_image", lambda *given: by_stage.append(given[0]) or run_image(*given))
+    capsys.readouterr()
+    assert main(line) == 1
+    out, err = capsys.readouterr()
+    assert out.endswith("4 done, 1 failed: e\n")
+    assert "warning: [d] every pixel is masked" in err
+    assert "e.tif failed" in err
+    assert not by_stage
+    for name in ("=a", "b", "c", "d"):
+        ours, theirs = (pipeline.Result(tmp_path / folder / name) for folder in ("out", "in turn"))
+        assert np.array_equal(ours.regions[:], theirs.regions[:])
+        assert ours.table.to_table().equals(theirs.table.to_table())
+        assert ours.record.warnings == theirs.record.warnings
+        assert main(["verify", str(ours.path)]) == 0
+
+    # Workers that are threads see the lower limit.
+    save(tmp_path / "slides" / "e.tif", patches(np.random.default_rng(5), (50, 40), 3))
+    workers = ThreadExecutor(share=Hardware(open_backend("opencl").device, 2, 2**33, workers=2))
+    monkeypatch.setattr(runner, "start_cluster", lambda *_: nullcontext(workers))
+    monkeypatch.setattr(small_inputs, "SMALL", 40 * 40)
+    assert main([*line, "--overwrite", "--set", "meanshift.min_size=3"]) == 0
+    results = {name: pipeline.Result(tmp_path / "out" / name).record for name in ("=a", "b", "c", "d", "e")}
+    assert [record.workers for record in results.values()] == [1, 1, 1, 1, 2]
+    assert {record.config["meanshift"]["min_size"] for record in results.values()} == {3}
+
+
+def test_an_input_whose_task_runs_again_keeps_its_result_in_spite_of_overwrite(tmp_path, config):
+    class Twice(ThreadExecutor):
+        def map(self, *arguments):
+            list(super().map(*arguments))
+            stamps.append((tmp_path / "out" / "run.json").stat().st_mtime_ns)
+            return super().map(*arguments)
+
+    stamps, member = [], load_config(config, [("input.path", str(tmp_path / "slides" / "b.tif"))])
+    [(_, result)] = small_inputs.run_small(Twice(1), partial(runner.run_one, protected={}), [member], overwrite=True)
+    assert stamps == [(result.path / "run.json").stat().st_mtime_ns]
 
 
 def test_shards_share_the_folder_and_its_summary(tmp_path, config):

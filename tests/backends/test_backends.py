@@ -14,6 +14,7 @@ from pipeline.algorithms.chunk import RegionSpec, segment_chunk
 from pipeline.algorithms.contacts import contacts
 from pipeline.algorithms.features import MASKED, FeatureMap, Pixels
 from pipeline.algorithms.meanshift import NARROW_SPAN, MeanShift
+from pipeline.algorithms.rgb import to_rgb
 from pipeline.algorithms.sums import SumLayout
 from pipeline.backends import get_backend
 from pipeline.backends.gpu.tiling import HALVES_SPAN, choose_tiling, fullest_window
@@ -64,6 +65,15 @@ def test_luv_features_equal_the_oracle_and_are_near_the_float_conversion(backend
     features = features_of(backend, image, FeatureMap("luv", 3, 64 / 6.5, MAX_FEATURE))
     assert np.array_equal(features, oracles.luv_features(image, 6.5))
     assert np.abs(features * 6.5 / 64 - rgb2luv(image)).max() < 0.07
+
+
+def test_the_colours_of_features_are_the_same_on_every_device(backend):
+    features = np.random.default_rng(0).integers((-50, -1500, -1500), (1100, 1800, 1200), (2, 300, 400, 3), np.int32)
+    features[0, ::7, ::5] = MASKED, 0, 0
+    features, box = np.ascontiguousarray(np.moveaxis(features, -1, 0)), Box((0, 3, 5), (2, 290, 391))
+    with backend.stream():
+        colours = backend.to_rgb(backend.to_device(features), box, 64 / 6.5)
+    assert np.array_equal(colours, to_rgb(features[:, *box.slices], 64 / 6.5))
 
 
 def test_no_luv_table_entry_is_near_a_rounding_tie():

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
+from pipeline.algorithms.rgb import to_rgb
 from pipeline.backends.cpu import points
 from pipeline.backends.cpu.features import compute_features
 from pipeline.backends.cpu.filter import filter_features
@@ -12,6 +13,7 @@ from pipeline.backends.cpu.labels import label_core
 from pipeline.backends.cpu.links import find_links
 from pipeline.backends.cpu.local_statistics import pixel_features
 from pipeline.base.device import Device
+from pipeline.base.geometry import Box
 
 
 class CpuBackend:
@@ -41,3 +43,6 @@ class CpuBackend:
 
     def to_host(self, array: np.ndarray) -> np.ndarray:
         return array
+
+    def to_rgb(self, features: np.ndarray, box: Box, steps_per_unit: float) -> np.ndarray:
+        return to_rgb(features[:, *box.slices], steps_per_unit)

@@ -3,7 +3,7 @@
 from functools import partial
 
 from pipeline.backends.gpu import hierarchy, points
-from pipeline.backends.gpu.features import compute_features
+from pipeline.backends.gpu.features import compute_features, to_rgb
 from pipeline.backends.gpu.filter import filter_features
 from pipeline.backends.gpu.labels import label_core
 from pipeline.backends.gpu.links import find_links
@@ -23,6 +23,7 @@ class GpuBackend:
         self.to_device = runtime.upload
         self.to_host = runtime.download
         self.features = partial(compute_features, runtime)
+        self.to_rgb = partial(to_rgb, runtime)
         self.filter = partial(filter_features, runtime)
         self.link = partial(find_links, runtime)
         self.label = partial(label_core, runtime)

@@ -40,7 +40,8 @@ def filter_features(runtime: Runtime, features: Features, box: Box, meanshift: M
             cells, bias = ["halves.cuh", "window_halves.cuh"], features.lowest + span // 2
         else:
             cells, bias = ["window_integers.cuh"], features.lowest - RANGE_STEPS
-        program = runtime.program("centre.cuh", "tile.cuh", *cells, "filter_tiled.cu", **sizes, **defines, **tiling.defines)
+        files = "centre.cuh", "tile.cuh", *cells, "filter_tiled.cu"
+        program = runtime.program(*files, **sizes, **defines, **tiling.defines)
         half_lengths = runtime.upload(meanshift.half_lengths(3 - meanshift.axes))
         items = len(Grid(box.shape, tiling.tile)) * tiling.threads
         runtime.launch(program, "filter_tiled", items, **common, half_lengths=half_lengths, bias=bias)

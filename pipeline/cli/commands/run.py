@@ -32,15 +32,15 @@ def add_parser(commands: Any) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    config = config_from(options)
     if options.dry_run:
         from pipeline.api.dry_run import describe_run
 
-        print(*describe_run(config, options.shard), sep="\n")
+        print(*describe_run(config_from(options), options.shard), sep="\n")
         return 0
-    from pipeline.cluster.launch import early_node
+    from pipeline.cluster.node_process import early_node
 
-    with early_node(config.compute, config.cluster):
+    with early_node():
+        config = config_from(options)
         from pipeline.api.run import run_loaded
         from pipeline.results.batch import SUMMARY, Batch
 

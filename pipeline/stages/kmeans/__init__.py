@@ -103,9 +103,9 @@ def _read_clusters(context: TaskContext, block: Box) -> ReadBox:
     table = read_look_up(context) if by_colour(context) else None
 
     def label(box: Box) -> np.ndarray:
-        if table is not None:
-            return colours.look_up(image.read(box), table)
         pixels = image.read(box, backend.host_array)
+        if table is not None:
+            return colours.look_up(pixels, table)
         with backend.stream():
             labels = nearest_clusters(backend, features_of(context, backend, pixels), centres).reshape(box.shape)
         return labels if pixels.valid is None else labels * pixels.valid

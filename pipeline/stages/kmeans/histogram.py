@@ -12,9 +12,10 @@ from pipeline.stages.runner import TaskContext
 
 def count_colours(context: TaskContext, index: int, groups: list[range]) -> None:
     """A task: the histogram of a group of chunks."""
-    image, histogram = context.source.open(), np.zeros(colours.CODES, np.int64)
-    for chunk in groups[index]:
-        colours.count(image.read(context.plan.chunks.box(chunk)), histogram)
+    image, boxes = context.source.open(), list(map(context.plan.chunks.box, groups[index]))
+    histogram = np.zeros(colours.CODES, np.uint32 if sum(box.size for box in boxes) < 2**32 else np.int64)
+    for box in boxes:
+        colours.count(image.read(box, get_backend(context.device).host_array), histogram)  # a GPU's are reused
     codes = np.flatnonzero(histogram != 0)
     context.scratch.write("colours", index, {"codes": codes.astype(np.uint32), "counts": histogram[codes]}, ["counts"])
 

@@ -20,7 +20,15 @@ from pipeline.base.progress import Progress
 from pipeline.config.learning import KMeansConfig
 from pipeline.results.record import KMeansRecord, real_sizes
 from pipeline.stages.fitting import in_pieces
-from pipeline.stages.kmeans.points import BatchSets, ReadPointSet, fixed_point, read_box, read_chunk, renumbered
+from pipeline.stages.kmeans.points import (
+    BatchSets,
+    ReadPointSet,
+    fixed_point,
+    read_box,
+    read_chunk,
+    read_stored,
+    renumbered,
+)
 from pipeline.stages.runner import StageRunner, TaskContext
 
 log = logging.getLogger(__name__)
@@ -91,7 +99,10 @@ def _fold_group(
 
 def _fit_resident(context: TaskContext, _: int, config: KMeansConfig, read: ReadPointSet, sets: int) -> None:
     backend = get_backend(context.device)
-    loads = [read(context, backend, index) for index in range(sets)]
+    if read is read_stored:  # as one set, since each set costs a pass a wait for the device
+        loads = [read_stored(context, backend, *range(sets))]
+    else:
+        loads = [read(context, backend, index) for index in range(sets)]
     with backend.stream():
         resident = [load() for load in loads]
         _fit(

@@ -3,6 +3,7 @@
 import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -66,11 +67,15 @@ def read_box(context: TaskContext, backend: Backend, box: Box) -> Callable[[], P
     )
 
 
-def read_stored(context: TaskContext, backend: Backend, index: int) -> Callable[[], PointSet]:
-    """A point set that the stage `points` left in scratch."""
-    stored = context.scratch.open("points", index)
-    features, weights = stored["features"], stored["weights"]
-    return lambda: PointSet(backend.to_device(features), backend.to_device(weights), lambda: stored["numbers"])
+def read_stored(context: TaskContext, backend: Backend, *indices: int) -> Callable[[], PointSet]:
+    """A point set that the stage `points` left in scratch, or several as one."""
+    pieces = [context.scratch.open("points", index) for index in indices]
+
+    def joined(name: str) -> np.ndarray:
+        return np.concatenate([piece[name] for piece in pieces], axis=-1)
+
+    features, weights = joined("features"), joined("weights")
+    return lambda: PointSet(backend.to_device(features), backend.to_device(weights), partial(joined, "numbers"))
 
 
 @dataclass(frozen=True)
