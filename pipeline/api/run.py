@@ -4,30 +4,25 @@ import logging
 import math
 import os
 import time
-from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pipeline.api.batch import configs_of, for_one_image, is_batch, shares_values
+from pipeline.api.batch import configs_of, for_one_image, is_batch
 from pipeline.base.branches import Branches
-from pipeline.base.errors import SetupError, UserError
+from pipeline.base.errors import UserError
 from pipeline.base.geometry import vec
 from pipeline.base.guard import Guard
 from pipeline.base.limits import check_chunk_count
 from pipeline.base.retry import retry
 from pipeline.base.warning_log import collected_warnings
-from pipeline.cluster import start_cluster
+from pipeline.cluster import Start, start_cluster
 from pipeline.config import Config, load_config
 from pipeline.config.load import ConfigLike
 from pipeline.results import batch as batches
-from pipeline.results import resume
 from pipeline.results.batch import Batch
 from pipeline.results.folder import STATE, ResultFolder
-from pipeline.results.inputs import BATCH, IMAGE, Inputs
+from pipeline.results.inputs import IMAGE, Inputs
 from pipeline.results.layers import SUMMARY
 from pipeline.results.ownership import ALL_ENTRIES
 from pipeline.results.result import Result
@@ -35,16 +30,11 @@ from pipeline.sources import FileSource
 from pipeline.sources.image import per_axis
 
 if TYPE_CHECKING:
-    from pipeline.cluster.executor import Executor
     from pipeline.plan.shared import Shared
 
 log = logging.getLogger(__name__)
 
-_Start = Callable[[int], AbstractContextManager["Executor"]]  # gives a cluster for about so many pixels
 _Protected = dict[str, list[Path]]
-_Outcome = tuple[str, str, Result | UserError]  # the name of an input's folder, its path, and how it ended
-
-_AT_ONCE = 6  # inputs of a batch
 
 
 def run(config: ConfigLike, overwrite: bool = False, shard: tuple[int, int] | None = None) -> Result | Batch:
@@ -97,7 +87,7 @@ def run_loaded(
     if not is_batch(config, shard):
         return run_one(config, overwrite, protected)
 
-    from pipeline.api.small_inputs import SMALL, Postponed, gains_by_tasks, run_small
+    from pipeline.api.batch_run import BatchRun
     from pipeline.report.batch import batch_page, card_of  # a single run loads the report's modules in the background
 
     configs, everyone = configs_of(config, shard), configs_of(config, None)
@@ -106,97 +96,13 @@ def run_loaded(
             protected.setdefault(key, []).extend(paths)
     _check_performance_report(config, Guard(protected))
     batch = Batch(config.output.path, Guard(protected), bool(config.zones), card_of, batch_page)
-    with ExitStack() as stack:
-        executors: list[Executor] = []
-
-        def cluster(pixels: int) -> AbstractContextManager["Executor"]:
-            """The cluster starts for the first input that needs it."""
-            if not executors:
-                executors.append(
-                    stack.enter_context(start_cluster(config.compute, config.cluster, pixels * len(configs)))
-                )
-            return nullcontext(executors[0])
-
-        shared = _shared(everyone, configs, batch, overwrite, cluster) if shares_values(config) else None
-        stack.callback(batch.refresh)
-
-        def ended(number: int, outcome: Result | UserError) -> _Outcome:
-            if isinstance(outcome, UserError):
-                log.warning("%s failed: %s", configs[number].input.path, outcome)
-            return names[number], str(configs[number].input.path), outcome
-
-        def run_member(number: int, start: _Start = cluster) -> _Outcome:
-            log.info("input %d of %d: %s", number + 1, len(configs), configs[number].input.path)
-            try:
-                return ended(number, run_one(configs[number], overwrite, protected, shared, start))
-            except SetupError:
-                raise
-            except UserError as error:
-                return ended(number, error)
-
-        def as_tasks() -> bool:
-            return gains_by_tasks(config, executors[0].hardware(config.compute.device), len(numbers))
-
-        def first_cluster(pixels: int) -> AbstractContextManager["Executor"]:
-            started = cluster(pixels)
-            if pixels <= SMALL and as_tasks():
-                raise Postponed
-            return started
-
-        numbers, names = deque(range(len(configs))), [Path(member.output.path).name for member in configs]
-        with suppress(Postponed):
-            while numbers and not executors:  # the cluster belongs to this thread
-                batch.add(*run_member(numbers[0], first_cluster))
-                numbers.popleft()
-        if numbers and as_tasks():
-            left, one = list(numbers), partial(run_one, protected=protected, shared=shared)
-            for place, outcome in run_small(executors[0], one, [configs[number] for number in left], overwrite):
-                batch.add(*ended(left[place], outcome))
-                numbers.remove(left[place])
-        if len(numbers) > 1 and _gains_by_overlap(config, executors[0]):
-            running: deque[Future[_Outcome]] = deque()
-            with Branches() as branches:
-                while numbers or running:
-                    while numbers and len(running) < _AT_ONCE:
-                        number = numbers.popleft()
-                        running.append(branches.start(partial(run_member, number), 2 * number, names[number]))
-                    batch.add(*running.popleft().result())
-        for number in numbers:
-            batch.add(*run_member(number))
-    batch.results = {name: batch.results[name] for name in names if name in batch.results}
-    batch.failures = {name: batch.failures[name] for name in names if name in batch.failures}
+    start = partial(start_cluster, config.compute, config.cluster)
+    BatchRun(configs, batch, overwrite, partial(run_one, protected=protected), start).run(config, everyone)
     return batch
 
 
-def _gains_by_overlap(config: Config, executor: "Executor") -> bool:
-    """Whether to run several inputs at once. One input fills a CPU, and training on it fills this process."""
-    hardware, trains = executor.hardware(config.compute.device), config.svm and config.svm.annotations
-    return not trains and (hardware.device.kind != "cpu" or hardware.workers > 1)
-
-
-def _shared(everyone: list[Config], own: list[Config], batch: Batch, overwrite: bool, start: _Start) -> "Shared":
-    """What a batch shares. Finished inputs of this shard that it does not suit are refused before any other runs."""
-    from pipeline.api.sharing import shared_values  # it loads numba
-
-    finished = []
-    for member in () if overwrite else own:
-        with suppress(UserError):
-            finished.append((Result(member.output.path).summary, for_one_image(member)))
-
-    def check_configs() -> None:
-        for earlier, member in finished:
-            resume.check_same_config(earlier["config"], member)
-
-    shared = shared_values(everyone, batch.sharing, start, check_configs)
-    check_configs()
-    for earlier, member in finished:
-        if earlier["fingerprints"].get(BATCH) != shared.digest:
-            raise resume.other_batch(Path(member.output.path))
-    return shared
-
-
 def run_one(
-    config: Config, overwrite: bool, protected: _Protected, shared: "Shared | None" = None, start: _Start | None = None
+    config: Config, overwrite: bool, protected: _Protected, shared: "Shared | None" = None, start: Start | None = None
 ) -> Result:
     """Run one image. `shared` is what it has in common with others. Without `start` it has a cluster of its own."""
     start = start or partial(start_cluster, config.compute, config.cluster)
@@ -205,7 +111,7 @@ def run_one(
 
 
 def _run_one(
-    config: Config, overwrite: bool, start: _Start, protected: _Protected, shared: "Shared | None", warnings: list[str]
+    config: Config, overwrite: bool, start: Start, protected: _Protected, shared: "Shared | None", warnings: list[str]
 ) -> Result:
     started = time.perf_counter()
     config = for_one_image(config)

@@ -11,7 +11,7 @@ import random
 import shutil
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
@@ -26,6 +26,7 @@ from pipeline.base.lock import Lock
 from pipeline.base.retry import retry
 from pipeline.base.version import __version__
 from pipeline.base.warning_log import muted_warnings
+from pipeline.cluster import Start
 from pipeline.cluster.executor import Executor
 from pipeline.config import Config
 from pipeline.plan import make_plan, settings_of
@@ -48,7 +49,6 @@ _REPAIRS = 3
 _SHARED = TypeAdapter(Shared)
 
 Found = TypeVar("Found")
-Start = Callable[[int], AbstractContextManager[Executor]]  # gives a cluster for inputs of about so many pixels
 
 
 @dataclass

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from pipeline.base.errors import UserError
@@ -20,11 +21,12 @@ class Guard:
         self._own = own
         self._protected: dict[Identity, str] = {}
         self._above: dict[Identity, str] = {}  # the folders and links that lead to them
+        of_folder = cache(_identities)  # the inputs of a batch share theirs
         for name, paths in protected.items():
             for path in map(Path, paths):
                 self._protected |= dict.fromkeys(_identities(path), f"{name} {path}")
                 for folder in (*path.absolute().parents, *path.resolve().parents):
-                    self._above |= dict.fromkeys(_identities(folder), f"{name} {path}")
+                    self._above |= dict.fromkeys(of_folder(folder), f"{name} {path}")
 
     def check(self, target: Path, advice: str) -> None:
         """Refuse to replace or delete `target` if it is protected, holds what is, or lies in a folder that is."""

@@ -9,7 +9,7 @@ import numba
 import numba.extending
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-__all__ = ["bit_count", "inline", "jit", "load_numba", "skip_blas", "trailing_zeros"]
+__all__ = ["bit_count", "inline", "jit", "load_numba", "trailing_zeros"]
 
 
 def jit(function: Callable[..., Any]) -> Any:
@@ -35,7 +35,7 @@ def bit_count(_: Any, value: Any) -> Any:
     return numba.int64(value), generate
 
 
-def skip_blas() -> None:
+def _skip_blas() -> None:
     """Spare numba's start the import of scipy.linalg. It takes half of the time, and only `np.convolve` gains."""
     if "numba.np.arraymath" not in sys.modules:
         linalg = import_module("numba.np.linalg")
@@ -52,7 +52,7 @@ def _no_blas() -> None:
 
 def load_numba() -> None:
     """Start numba ahead of need: the first call of any compiled function takes it half a second."""
-    skip_blas()
+    _skip_blas()
     _nothing()
 
 

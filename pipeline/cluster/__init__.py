@@ -5,13 +5,16 @@ node (`pipeline.cluster.node`) is a process that starts that machine's workers. 
 that starts the nodes. A local run with one worker needs no node: the worker runs in the command's process.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from pipeline.cluster.dask_executor import DaskExecutor
+    from pipeline.cluster.executor import Executor
     from pipeline.config.compute import ClusterConfig, ComputeConfig
+
+Start = Callable[[int], AbstractContextManager["Executor"]]  # gives a cluster for about so many pixels
 
 LARGE = 2**29  # pixels; on fewer, starting several workers for each GPU costs more than it gains
 
