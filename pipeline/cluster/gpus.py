@@ -1,8 +1,10 @@
-"""The GPUs that this process may use: those that a scheduler or the user granted, or else all. No context is opened."""
+"""The GPUs that this process may use: those that a scheduler or the user granted, or else all."""
 
+import ctypes
 import os
 import re
 import shutil
+import threading
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -36,12 +38,28 @@ class _Installed:
 
 
 def find_gpus(choice: DeviceChoice) -> list[Gpu]:
-    """The GPUs for this `compute.device`."""
+    """The GPUs for this `compute.device`. No context is opened."""
     cuda = _cuda_gpus() if choice in ("auto", "cuda") else []
     # SLURM sets CUDA_VISIBLE_DEVICES for AMD and Intel GPUs too, so its entries do not show that CUDA is there.
     if choice in ("cuda", "cpu") or (cuda and find_spec("cupy") and (shutil.which("nvidia-smi") or _installed_gpus())):
         return cuda
     return _opencl_gpus() or cuda
+
+
+def wake_cuda(choice: DeviceChoice) -> None:
+    """Begin to open the context of this process's CUDA GPU. It needs no GIL, so imports go on meanwhile.
+
+    CuPy finds the context open, or meets the same failure and reports it. This process must not fork afterwards.
+    """
+
+    def wake() -> None:
+        with suppress(OSError):
+            driver = ctypes.CDLL("libcuda.so.1")
+            if driver.cuInit(0) == 0:
+                driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)
+
+    if choice in ("auto", "cuda") and find_spec("cupy"):
+        threading.Thread(target=wake).start()
 
 
 def cuda_gpus() -> dict[str, int]:

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from contextlib import suppress
 
 from pipeline.base.errors import RunError, SetupError
+from pipeline.cluster.gpus import wake_cuda
 from pipeline.cluster.node_process import drop_early_node, start_node
 from pipeline.cluster.node_spec import Contact, NodeSpec
 from pipeline.cluster.resources import JobRequest, plan_workers
@@ -107,6 +108,7 @@ def choose_launcher(compute: ComputeConfig, cluster: ClusterConfig, large: bool)
         slots = plan_workers(compute, large)
         if (len(slots) == 1 and slots[0].default_device) or not hasattr(os, "fork"):
             drop_early_node()
+            wake_cuda(compute.device)
             return None
         return ProcessLauncher([], NodeSpec(compute=compute, large=large, slots=tuple(slots)), remote=False)
     if cluster.kind == "allocation":

@@ -1,8 +1,10 @@
 """A node: the process that starts one machine's workers. Run as `python -m pipeline.cluster.node [NODE_SPEC]`.
 
-It imports the modules that tasks need. Then it reads its `NodeSpec` and the scheduler's `Contact` from the file, or
-from standard input, forks the workers, and restarts any that crashes. It ends when all its workers have ended, or when
-standard input closes.
+It imports Dask, reads its `NodeSpec` and the scheduler's `Contact` from the file or from standard input, forks the
+workers, and restarts any that crashes. It ends when all its workers have ended, or when standard input closes.
+
+The modules that tasks need are imported before the fork, unless the workers have GPUs: those import them while their
+GPU opens, which takes about as long.
 """
 
 import asyncio
@@ -25,7 +27,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.base.device import share_device
-from pipeline.base.jit import skip_blas
+from pipeline.cluster.gpus import wake_cuda
 from pipeline.cluster.launch import LOOPBACK
 from pipeline.cluster.node_spec import NODE_NAME, Contact, NodeSpec, read_spec_file
 from pipeline.cluster.resources import WorkerSlot, plan_workers
@@ -35,20 +37,12 @@ _RESTARTS = 5  # of each worker
 _CONNECT_SECONDS = 60
 _NO_SCHEDULER = 3  # the exit status of a worker that could not connect
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR2)  # how schedulers end a job
-PRELOADED = (
-    "pipeline.cluster.dask_setup",
-    "pipeline.cluster.worker",
-    "pipeline.stages.sequence",
-    "pipeline.results.table",
-    "pipeline.sources.readers.tiff",
-)
+_WORKER_MODULES = ("pipeline.cluster.dask_setup", "pipeline.cluster.worker")
+_TASK_MODULES = ("pipeline.stages.sequence", "pipeline.results.table", "pipeline.sources.readers.tiff")
 
 
 def main() -> int:
-    gc.disable()  # garbage collection would slow the imports
-    for module in PRELOADED:
-        import_module(module)
-    skip_blas()
+    _import(_WORKER_MODULES)
     from_file = len(sys.argv) > 1
     lines = iter(read_spec_file(Path(sys.argv[1])) if from_file else sys.stdin.buffer)
     if not (first := next(lines, None)):
@@ -60,11 +54,8 @@ def main() -> int:
     else:  # a child process lists the GPUs, because a process that has used a GPU driver cannot fork safely
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
             slots = pool.submit(plan_workers, compute, node_spec.large, node_spec.job).result()
-    if compute.device in ("auto", "cuda"):
-        with suppress(ImportError):
-            import_module("cupy")
-    gc.freeze()
-    gc.enable()
+    if not any(slot.expects_gpu for slot in slots):
+        _import(_TASK_MODULES)
     if not (contact := next(lines, None)):
         return 0
     for number in _STOP_SIGNALS:
@@ -73,6 +64,14 @@ def main() -> int:
     with tempfile.TemporaryDirectory(prefix="seamfree-node-", ignore_cleanup_errors=True) as folder:
         node = _Node(node_spec, Contact.model_validate_json(contact), name, folder, os.pipe())
         return _supervise(node, slots, [] if from_file else [sys.stdin])
+
+
+def _import(modules: tuple[str, ...]) -> None:
+    gc.disable()  # garbage collection would slow the imports
+    for module in modules:
+        import_module(module)
+    gc.freeze()
+    gc.enable()
 
 
 @dataclass(frozen=True)
@@ -165,7 +164,9 @@ def _work(node: _Node, slot: WorkerSlot, restarted: bool) -> int:
         return 0
 
     share_device(slot.on_device)
-    warm_up("cpu" if slot.cpu_reason else spec.compute.device)
+    wake_cuda(choice := "cpu" if slot.cpu_reason else spec.compute.device)
+    _import(_TASK_MODULES)
+    warm_up(choice)
     level = logging.CRITICAL if spec.slots else logging.WARNING  # a local node writes to the user's terminal
     with dask.config.set(SETTINGS), dask_log_level(level), gpu_monitor_if_it_works():
         return asyncio.run(serve())

@@ -16,6 +16,7 @@ from distributed.utils import get_ip, get_ip_interface
 from pipeline.base.errors import SetupError
 from pipeline.base.files import atomic_path
 from pipeline.base.machine import allowed_cores, allowed_memory
+from pipeline.cluster.dashboard import serve_dashboard
 from pipeline.cluster.dask_executor import DaskExecutor
 from pipeline.cluster.dask_setup import SETTINGS, dask_log_level, gpu_monitor_if_it_works
 from pipeline.cluster.launch import LOOPBACK, Launcher
@@ -61,6 +62,7 @@ def connect(compute: ComputeConfig, cluster: ClusterConfig, launcher: Launcher |
                 launcher.start(Contact(address=spec.scheduler_address, certificate=certificate, key=key))
             client = stack.enter_context(Client(spec, set_as_default=False))
             if cluster.dashboard is not None:
+                serve_dashboard(spec.scheduler)
                 client.get_task_stream()  # starts recording, for a page that is opened later
                 host = cluster.dashboard.rpartition(":")[0]
                 log.info("dashboard: http://%s:%d/status", host, spec.scheduler.http_server.port)
@@ -115,7 +117,7 @@ def _start(
             {"protocol": "tls", "host": _host(cluster) if launcher.remote else LOOPBACK},
         )
     # Even with no dashboard, Dask serves HTTP.
-    served = {"dashboard": cluster.dashboard is not None, "dashboard_address": cluster.dashboard or f"{LOOPBACK}:0"}
+    served = {"dashboard": False, "dashboard_address": cluster.dashboard or f"{LOOPBACK}:0"}
     options = {"port": 0, "security": security, "local_directory": folder, "plugins": [_RosterPlugin(roster)]}
     scheduler = {"cls": Scheduler, "options": options | served | network}
     with warnings.catch_warnings():

@@ -115,6 +115,22 @@ def test_a_caller_who_has_configured_logging_gets_no_lines_from_dask():
     assert (done.returncode, done.stderr) == (0, "pipeline.cluster.scheduler\n")
 
 
+def test_the_dashboard_is_loaded_by_its_first_visit():
+    code = """if True:
+        import sys, urllib.request
+        from pipeline.cluster import start_cluster
+        from pipeline.config.compute import ClusterConfig, ComputeConfig
+        with start_cluster(ComputeConfig(device="cpu"), ClusterConfig(dashboard="127.0.0.1:0"), 1) as executor:
+            assert "bokeh.models" not in sys.modules
+            home = f"http://127.0.0.1:{executor.client.cluster.scheduler.http_server.port}/"
+            for _ in range(2):
+                with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(home) as page:
+                    assert page.url == f"{home}status" and b"Bokeh" in page.read()
+    """
+    done = subprocess.run([sys.executable, "-c", code], env=environment(), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
 def test_dask_keeps_its_files_in_a_folder_of_its_own_and_takes_no_locks(tmp_path, monkeypatch):
     locks = []
     monkeypatch.setattr("fcntl.flock", lambda *arguments: locks.append(arguments))
