@@ -2,14 +2,15 @@
 //
 // A general compressor searches for matches. In labels they are known: a pixel nearly always repeats the one above it,
 // the one before it, or one a little to the right above. The entropy tables are fixed; pipeline/backends/gpu/zstd.py
-// makes them. Constants: BLOCK (labels in a block), ROOM (its most bytes), ACCURACY, CODES, HEADER_BYTES, WORD.
+// makes them. Constants: LABEL (the type), BLOCK (labels in a block), ROOM (its most bytes), ACCURACY, CODES,
+// HEADER_BYTES, WORD. The encoder takes each four bytes as one label, even if they hold several.
 
 #define REACH 8  // how far to the right, in the row above, a label is looked for
 
 // Write the box of `shape` at `start` in a chunk to `at` in `labels`. `table` gives each fragment's label.
 KERNEL paint_runs(GLOBAL const u32* RESTRICT starts, GLOBAL const int* RESTRICT first_runs, Vec words,
-                  GLOBAL const u32* RESTRICT values, GLOBAL const u32* RESTRICT table, Vec start, Vec shape,
-                  GLOBAL u32* RESTRICT labels, Vec labels_shape, Vec at) {
+                  GLOBAL const u32* RESTRICT values, GLOBAL const LABEL* RESTRICT table, Vec start, Vec shape,
+                  GLOBAL LABEL* RESTRICT labels, Vec labels_shape, Vec at) {
     if (ITEM >= volume(shape)) return;
     const Vec place = unravel(ITEM, shape), from = plus(start, place);
     const int word = ravel(vec(from.z, from.y, from.x / WORD), words);
@@ -18,15 +19,15 @@ KERNEL paint_runs(GLOBAL const u32* RESTRICT starts, GLOBAL const int* RESTRICT 
 }
 
 // Add the count of labels that are not 0, and the sum of all, to the two `totals`.
-KERNEL tally_labels(GLOBAL const u32* RESTRICT labels, Vec labels_shape, GLOBAL u64* totals) {
+KERNEL tally_labels(GLOBAL const LABEL* RESTRICT labels, Vec labels_shape, GLOBAL u64* totals) {
     u64 count = 0, sum = 0;
     for (int at = ITEM; at < volume(labels_shape); at += GROUPS * THREADS) count += labels[at] != 0, sum += labels[at];
     ATOMIC_ADD64(&totals[0], count), ATOMIC_ADD64(&totals[1], sum);
 }
 
 // Take every `step`th label, and lay them out tile after tile from `first`. Past the labels' end a tile holds 0.
-KERNEL cut_tiles(GLOBAL const u32* RESTRICT labels, Vec labels_shape, Vec step, Vec tile, Vec tiles,
-                 GLOBAL u32* RESTRICT out, int first) {
+KERNEL cut_tiles(GLOBAL const LABEL* RESTRICT labels, Vec labels_shape, Vec step, Vec tile, Vec tiles,
+                 GLOBAL LABEL* RESTRICT out, int first) {
     if (ITEM >= volume(tiles) * volume(tile)) return;
     const Vec which = unravel(ITEM / volume(tile), tiles), inner = unravel(ITEM % volume(tile), tile);
     const Vec at = vec((which.z * tile.z + inner.z) * step.z, (which.y * tile.y + inner.y) * step.y,
@@ -84,12 +85,13 @@ FUNCTION int write_sequences(GLOBAL const u64* sequences, int count, GLOBAL cons
     return at;
 }
 
-// A thread for each block, in groups of one, since no two take the same branches. `sizes` gets the block's bytes,
+// A thread for each block, in small groups, since no two take the same branches. `sizes` gets the block's bytes,
 // negated if it brings no label but 0.
-KERNEL encode_blocks(GLOBAL const u32* RESTRICT tiles, GLOBAL const Block* RESTRICT blocks,
+KERNEL encode_blocks(GLOBAL const u32* RESTRICT tiles, GLOBAL const Block* RESTRICT blocks, int block_count,
                      GLOBAL const u8* RESTRICT header, GLOBAL const int* RESTRICT transitions,
                      GLOBAL const int* RESTRICT lengths, GLOBAL u64* RESTRICT sequences, GLOBAL u8* RESTRICT out,
                      GLOBAL int* RESTRICT sizes) {
+    if (ITEM >= block_count) return;
     const Block block = blocks[ITEM];
     GLOBAL const u32* labels = tiles + block.first;
     const int stop = min(block.start + BLOCK, block.size);

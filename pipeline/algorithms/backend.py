@@ -100,9 +100,9 @@ class Packer(Protocol):
     """A back end that compresses final labels faster than the host does."""
 
     def pack(
-        self, pieces: Iterable[LabelledChunk], block: Box, levels: Sequence[Tiles], next_step: Vec | None
+        self, pieces: Sequence[LabelledChunk], block: Box, levels: Sequence[Tiles], next_step: Vec | None
     ) -> Packed:
-        """Paint a block of uint32 labels, and compress the tiles of each level."""
+        """Paint a block of labels of up to 32 bits, and compress each level's tiles, which must fill 32-bit words."""
 
 
 class GraphPart(NamedTuple):

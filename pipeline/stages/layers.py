@@ -1,5 +1,6 @@
 """Write an OME-Zarr layer and its pyramid. Tasks follow shards, not chunks, so each file has one writer."""
 
+import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -103,7 +104,7 @@ def write_layer(
 
     `open_chunks` gives the same labels as `open_reader`, in the form that a GPU compresses.
     """
-    open_chunks = open_chunks if (layer.dtype, layer.version) == ("uint32", "0.5") else None
+    open_chunks = open_chunks if _can_be_packed(layer) else None
     shards = layer.levels[0].shards
     blank, size = _blank_shards(runner, shards)
     task = partial(_write_first, layer=layer, blank=blank, open_reader=open_reader, open_chunks=open_chunks)
@@ -121,6 +122,12 @@ def assembler(block: Box, channels: int, dtype: str, pieces: Iterable[tuple[Box,
     for box, pixels in pieces:
         reader_of(out, block)(box & block)[:] = reader_of(pixels, box)(box & block)
     return reader_of(out, block)
+
+
+def _can_be_packed(layer: LayerWriter) -> bool:
+    itemsize = np.dtype(layer.dtype).itemsize
+    fills_words = all(math.prod(layer.levels[level].tile) * itemsize % 4 == 0 for level in layer.passes[0])
+    return layer.version == "0.5" and itemsize <= 4 and fills_words
 
 
 def _blank_shards(runner: StageRunner, shards: Grid) -> tuple[np.ndarray, int]:
@@ -190,6 +197,8 @@ def _pack(
     assert isinstance(backend, Packer)
     tiles = [Tiles(level.step, level.tiles) for level in layer.levels[: levels.stop]]
     next_step = layer.levels[levels.stop].step if len(layer.passes) > 1 else None
+    for chunk in chunks:
+        _ = chunk.runs.first_runs  # it is cached, and counting it must not hold a stream
     with backend.stream():
         frames, coarse, tally = backend.pack(chunks, block, tiles, next_step)
     for level in levels:

@@ -51,8 +51,9 @@ KINDS = {
 @pytest.mark.parametrize(
     ("shape", "tile"), [((1, 300, 700), (1, 512, 512)), ((70, 50, 66), (64, 64, 64)), ((3, 5, 2), (2, 4, 1))]
 )
-def test_frames_decode_to_the_tiles_of_each_level(gpu, kind, shape, tile):
-    labels = KINDS[kind](np.random.default_rng(0), shape).astype(np.uint32)
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32"])
+def test_frames_decode_to_the_tiles_of_each_level(gpu, kind, shape, tile, dtype):
+    labels = KINDS[kind](np.random.default_rng(0), shape).astype(dtype)
     chunks, steps = Grid(shape, (40, 128, 333)), [(1, 1, 1), (1, 2, 2)]
     grid = Grid((128, 1024, 1024) if tile[2] > 1 else (4, 8, 4), tile)
     with gpu.stream():
@@ -75,6 +76,7 @@ def test_a_pyramid_of_two_passes_is_the_cpus(tmp_path, gpu, shape):
     image = np.concatenate([image] * (4500 // shape[-1]), axis=-2)
     for kind in ("cpu", gpu.device.kind):
         compute = {"device": kind, "chunk": [16] * (len(shape) - 1) + [1500]}
-        run_on(image, tmp_path / kind, features={"space": "raw"}, meanshift={"spatial_radius": 2}, compute=compute)
-    assert (tmp_path / "cpu" / "out" / "regions.ome.zarr" / "4").is_dir()
+        stages = {"meanshift": {"spatial_radius": 2}, "kmeans": {"clusters": 3, "over": "regions"}}
+        run_on(image, tmp_path / kind, features={"space": "raw"}, compute=compute, **stages)
+    assert all((tmp_path / "cpu" / "out" / f"{name}.ome.zarr" / "4").is_dir() for name in ("regions", "clusters"))
     assert contents(tmp_path / gpu.device.kind / "out") == contents(tmp_path / "cpu" / "out")

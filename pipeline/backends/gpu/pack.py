@@ -3,28 +3,30 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from pipeline.algorithms.backend import Packed, Tiles
 from pipeline.algorithms.run_lengths import WORD, LabelledChunk
 from pipeline.backends.gpu import zstd
-from pipeline.backends.gpu.arguments import Buffer
+from pipeline.backends.gpu.arguments import Buffer, c_type
 from pipeline.backends.gpu.runtime import Program, Runtime
 from pipeline.base.geometry import Box, Grid, Vec, ceil_div, vec
 
 _ROOM = 8 * zstd.BLOCK  # the most bytes of a block: a label takes 4 as a literal, and under 7 as a sequence of its own
 _TALLY_THREADS = 2**15
+_ENCODER_THREADS = 8
 
 
 def pack(
-    runtime: Runtime, pieces: Iterable[LabelledChunk], block: Box, levels: Sequence[Tiles], next_step: Vec | None
+    runtime: Runtime, pieces: Sequence[LabelledChunk], block: Box, levels: Sequence[Tiles], next_step: Vec | None
 ) -> Packed:
-    """Paint a block of uint32 labels, and compress the tiles of each level. See `Packer.pack`."""
+    """Paint a block of labels, and compress the tiles of each level. See `Packer.pack`."""
     sizes = {"BLOCK": zstd.BLOCK, "ACCURACY": zstd.ACCURACY, "CODES": zstd.CODES, "HEADER_BYTES": len(zstd.HEADER)}
-    program = runtime.program("pack.cu", ROOM=_ROOM, WORD=WORD, **sizes)
-    labels = runtime.empty(block.shape, np.uint32)
+    dtype = pieces[0].labels.dtype
+    program = runtime.program("pack.cu", LABEL=c_type(dtype), ROOM=_ROOM, WORD=WORD, **sizes)
+    labels = runtime.empty(block.shape, dtype)
     painted = {"labels": labels, "labels_shape": block.shape}
     for piece in pieces:
         runs, shared = piece.runs, piece.box & block
@@ -51,26 +53,35 @@ def pack(
 
     grids = [Grid(sampled(level.step), level.grid.cell) for level in levels]
     firsts = [0, *itertools.accumulate(len(grid) * math.prod(grid.cell) for grid in grids)]
-    tiles, blocks = runtime.empty(firsts[-1], np.uint32), []
+    tiles, blocks = runtime.empty(firsts[-1], dtype), []
     for level, grid, first in zip(levels, grids, firsts, strict=False):
-        size, (_, height, width) = math.prod(grid.cell), grid.cell
         cut = {"step": level.step, "tile": grid.cell, "tiles": grid.counts}
-        runtime.launch(program, "cut_tiles", len(grid) * size, **painted, **cut, out=tiles, first=first)
-        tile, start = np.meshgrid(first + size * np.arange(len(grid)), np.arange(0, size, zstd.BLOCK), indexing="ij")
-        blocks.append(np.column_stack(np.broadcast_arrays(tile.ravel(), size, width, height * width, start.ravel())))
+        runtime.launch(program, "cut_tiles", len(grid) * math.prod(grid.cell), **painted, **cut, out=tiles, first=first)
+        blocks.append(_blocks(grid, first, dtype.itemsize))
     coarse = None
     if next_step is not None:
         shape = sampled(next_step)
-        coarse = runtime.empty(shape, np.uint32)
+        coarse = runtime.empty(shape, dtype)
         cut = {"step": next_step, "tile": shape, "tiles": (1, 1, 1)}
         runtime.launch(program, "cut_tiles", math.prod(shape), **painted, **cut, out=coarse, first=0)
 
-    frames = iter(_encode(runtime, program, tiles, np.concatenate(blocks).astype(np.int32)))
+    frames = iter(_encode(runtime, program, tiles, np.concatenate(blocks)))
     by_level = []
     for level in levels:
         numbers = level.grid.overlapping(Box.of(sampled(level.step)))
         by_level.append({number: frame for number, frame in zip(numbers, frames, strict=False) if frame})
     return Packed(by_level, None if coarse is None else runtime.download(coarse), runtime.download(totals).tolist())
+
+
+def _blocks(tiles: Grid, first: int, itemsize: int) -> np.ndarray:
+    """The rows of the kernel's `Block` for some tiles that start at the label `first`. They count in four bytes."""
+    depth, height, width = tiles.cell
+    first, row, plane, size = (n * itemsize // 4 for n in (first, width, height * width, depth * height * width))
+    starts = np.arange(0, size, zstd.BLOCK)
+    blocks = np.empty((len(tiles), len(starts), 5), np.int32)
+    blocks[..., 0], blocks[..., 1:4] = first + size * np.arange(len(tiles))[:, None], (size, row, plane)
+    blocks[..., 4] = starts
+    return blocks.reshape(-1, 5)
 
 
 def _encode(runtime: Runtime, program: Program, tiles: Buffer, blocks: np.ndarray) -> list[memoryview | None]:
@@ -79,11 +90,12 @@ def _encode(runtime: Runtime, program: Program, tiles: Buffer, blocks: np.ndarra
     encoded, signed_sizes = runtime.empty((count, _ROOM), np.uint8), runtime.empty(count, np.int32)
     sequences = runtime.empty((count, zstd.BLOCK), np.uint64)
     runtime.launch(
-        dataclasses.replace(program, threads=1),
+        dataclasses.replace(program, threads=_ENCODER_THREADS),
         "encode_blocks",
         count,
         tiles=tiles,
         blocks=runtime.upload(blocks),
+        block_count=count,
         header=runtime.upload(zstd.HEADER),
         transitions=runtime.upload(zstd.TRANSITIONS),
         lengths=runtime.upload(zstd.LENGTHS),

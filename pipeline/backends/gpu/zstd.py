@@ -2,7 +2,7 @@
 
 import numpy as np
 
-BLOCK = 2**13  # labels
+BLOCK = 2**10  # labels; a thread encodes a block, and the slowest thread sets the time
 ACCURACY = 8  # a table has 2**8 states
 _STATES = 2**ACCURACY
 _LITERALS, _OFFSETS, _MATCHES = range(3)
