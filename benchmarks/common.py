@@ -120,7 +120,8 @@ def time_command(*arguments: str, watch_memory: bool = False) -> tuple[float, fl
     """The wall time, CPU time and peak memory of a command in a new process."""
     line = [sys.executable, "-m", "pipeline", *arguments]
     before, started, peak = _children_cpu(), time.perf_counter(), 0
-    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(line, stdout=log, stderr=log) as process:
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}  # as installed
+    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(line, stdout=log, stderr=log, env=env) as process:
         while watch_memory and process.poll() is None:
             with suppress(psutil.Error):
                 parent = psutil.Process(process.pid)
