@@ -41,8 +41,8 @@ FUNCTION bool needs_join(GLOBAL const u8* links, Vec extended, int pixel, int ax
     return !(from_left && links_right(links, before - 1) && links[(before - 1) * AXES + axis]);
 }
 
-KERNEL components_in_tiles(GLOBAL const int* RESTRICT filtered, GLOBAL const u8* RESTRICT links, Vec extended, Vec start,
-                           Vec shape, Vec tiles, GLOBAL int* RESTRICT parent) {
+KERNEL components_in_tiles(GLOBAL const int* RESTRICT filtered, GLOBAL const u8* RESTRICT links, Vec extended,
+                           Vec start, Vec shape, Vec tiles, GLOBAL int* RESTRICT parent) {
     SHARED int above[PIXELS];
     SHARED u8 pending[PIXELS];  // a bit for each axis along which the pixel is yet to be joined
     const Vec which = unravel(GROUP, tiles), origin = vec(which.z * TILE_Z, which.y * TILE_Y, which.x * TILE_X);
@@ -52,8 +52,10 @@ KERNEL components_in_tiles(GLOBAL const int* RESTRICT filtered, GLOBAL const u8*
         const bool real = contains(shape, at), from_left = real && place.x > 0 && links_right(links, pixel - 1);
         int axes = 0;
 #pragma unroll
-        for (int axis = 0; axis < AXES - 1; axis++)
-            axes |= (real && place_along(place, axis) > 0 && needs_join(links, extended, pixel, axis, from_left)) << axis;
+        for (int axis = 0; axis < AXES - 1; axis++) {
+            const bool within_tile = real && place_along(place, axis) > 0;
+            axes |= (within_tile && needs_join(links, extended, pixel, axis, from_left)) << axis;
+        }
         above[i] = i - from_left, pending[i] = axes;
     }
     for (int length = 1; length < TILE_X; length *= 2) {  // shortens the runs; any value that a race gives is right

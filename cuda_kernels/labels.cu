@@ -141,7 +141,8 @@ KERNEL add_runs(GLOBAL const u32* RESTRICT values, GLOBAL const u32* RESTRICT pl
         for (int b = a; b < 3; b++, column += 2) {
             i64 moment = 1;
 #pragma unroll
-            for (int axis = 0; axis < 3; axis++) moment *= power_sum(lowest[axis], counts[axis], (axis == a) + (axis == b));
+            for (int axis = 0; axis < 3; axis++)
+                moment *= power_sum(lowest[axis], counts[axis], (axis == a) + (axis == b));
             ATOMIC_ADD64(&row[column], moment & LIMB);
             if (moment > LIMB) ATOMIC_ADD64(&row[column + 1], moment >> LIMB_BITS);
         }

@@ -11,7 +11,7 @@
 
 #define NO_KEY (~(u64)0)
 #define HEAVY ((u64)1 << 31)
-#define IN_SEVERAL_TILES (-2)  // in place of a `next` of -1, for a small region that crosses a border between those tiles
+#define IN_SEVERAL_TILES (-2)  // in place of a `next` of -1, for a small region that lies in more than one tile
 
 typedef struct ALIGNED(16) {
     u64 best;  // the key of the lowest edge offered in this round

@@ -57,7 +57,8 @@ KERNEL link_in_tiles(GLOBAL const u32* RESTRICT weights, GLOBAL int* parent, Vec
     for (int i = THREAD; i < PIXELS + 2; i += THREADS) {
         int size = 0;
         if (i < PIXELS) owners[i] = local_node(parent, nodes, shape, origin, unravel(i, TILE), min_size, &size);
-        const LocalNode node = {NO_LOCAL_KEY, (u16)(i == SETTLED ? LARGE : i < PIXELS && owners[i] == i ? size : 0), NOWHERE};
+        const bool is_root = i < PIXELS && owners[i] == i;
+        const LocalNode node = {NO_LOCAL_KEY, (u16)(i == SETTLED ? LARGE : is_root ? size : 0), NOWHERE};
         regions[i] = node;
     }
     if (THREAD == 0) kept = 0;
@@ -65,7 +66,8 @@ KERNEL link_in_tiles(GLOBAL const u32* RESTRICT weights, GLOBAL int* parent, Vec
 
     for (int i = THREAD; i < volume(WITH_BEFORE); i += THREADS) {
         const Vec from = minus(unravel(i, WITH_BEFORE), BEFORE);
-        const int pixel = ravel(plus(origin, from), shape), a = contains(TILE, from) ? owners[ravel(from, TILE)] : FROZEN;
+        const int pixel = ravel(plus(origin, from), shape);
+        const int a = contains(TILE, from) ? owners[ravel(from, TILE)] : FROZEN;
 #pragma unroll
         for (int axis = 0; axis < AXES; axis++) {
             const Vec to = plus(from, vec(axis == AXES - 3, axis == AXES - 2, axis == AXES - 1));

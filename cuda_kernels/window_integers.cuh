@@ -29,7 +29,8 @@ FUNCTION void fill_cell(LOCAL Cell* cell, GLOBAL const int* features, i64 size, 
         u64 packed = sources[0] >= 0 ? 0 : HOLE;
 #pragma unroll
         for (int c = 4 * plane; c < 4 * plane + 4; c++)
-            if (c < CHANNELS && sources[0] >= 0) packed |= (u64)(features[c * size + sources[0]] - bias) << 16 * (c % 4);
+            if (c < CHANNELS && sources[0] >= 0)
+                packed |= (u64)(features[c * size + sources[0]] - bias) << 16 * (c % 4);
         cell[plane * CELLS] = (Cell)packed;
     }
 }
