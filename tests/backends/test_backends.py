@@ -228,6 +228,12 @@ def test_filter_on_both_sides_of_the_16_bit_sum_bound(backend, radii, at_once):
     check_filter(backend, image, np.ones(image.shape[:-1], bool), radii)
 
 
+@pytest.mark.parametrize(("radius", "kilobytes", "spills"), [(7, 48, False), (7, 227, False), (30, 227, True)])
+def test_the_shortest_halo_is_taken_only_where_no_complete_one_fits(radius, kilobytes, spills):
+    meanshift = MeanShift.from_radii((radius, radius), 1, None, 1)
+    assert choose_tiling(meanshift, 3, kilobytes * 1024, 1024).spills == spills
+
+
 @pytest.mark.parametrize("radii", [(7, 7), (8.9, 0.95), (2.5, 1.2), (4, 4, 4), (0.4, 3, 2)])
 def test_fullest_window_equals_a_count_by_hand(radii):
     offsets = np.moveaxis(np.indices((20,) * len(radii)), 0, -1).reshape(-1, len(radii)) - 9

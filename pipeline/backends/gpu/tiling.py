@@ -81,7 +81,7 @@ def choose_tiling(
     tilings = (_tiling(meanshift, channels, shared_bytes, group_threads, drift, cell_pixels) for drift in _DRIFTS)
     if (complete := next(tilings)) and 2 * math.prod(complete.tile) >= _LARGE_TILE:
         return complete
-    return next(filter(None, tilings), complete)
+    return next(tilings) or complete or next(tilings)  # many centres leave the shortest halo, so it comes last
 
 
 def _tiling(
