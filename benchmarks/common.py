@@ -100,8 +100,9 @@ class Timed:
 
     @property
     def breakdown(self) -> str:
-        stages = {stage: seconds for stage, seconds in self.summary["seconds"].items() if stage != "total"}
-        stages["imports and exit"] = self.wall - sum(stages.values())
+        """The seconds of each stage. Stages that overlap add up to more than the run."""
+        stages = dict(self.summary["seconds"])
+        stages["imports and exit"] = self.wall - stages.pop("total")
         return ", ".join(f"{stage} {seconds:.2f}" for stage, seconds in stages.items()) + f"; CPU {self.cpu:.0f}"
 
 

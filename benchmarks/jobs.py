@@ -65,14 +65,12 @@ def stage_rows(slide: Path) -> Iterator[Row]:
         images = {size: write_mosaic(folder / f"{size}.tif", crop, side_for(size * GIGAPIXEL)) for size in (1, 4)}
         fresh_run(small, output, DEVICE, "compute.chunk=640")  # each job first fills the kernel caches
         plain = {size: fresh_run(image, output, DEVICE).wall for size, image in images.items()}
+        yield Row("the default job", ", ".join(f"{size} Gpx in {seconds:.1f} s" for size, seconds in plain.items()))
         for job, size, settings, most in jobs:
             fresh_run(small, output, DEVICE, *settings)
-            yield at_most(
-                f"{job}, {size} Gpx",
-                fresh_run(images[size], output, DEVICE, *settings).wall / plain[size],
-                most,
-                "times",
-            )
+            timed = fresh_run(images[size], output, DEVICE, *settings)
+            yield at_most(f"{job}, {size} Gpx", timed.wall / plain[size], most, "times")
+            yield Row("its seconds", timed.breakdown)
         fresh_run(small, output, DEVICE, "meanshift.spatial_radius=16")
         yield at_most(
             "spatial_radius 16, 1 Gpx", fresh_run(images[1], output, DEVICE, "meanshift.spatial_radius=16").wall, 17

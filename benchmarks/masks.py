@@ -9,7 +9,7 @@ import numpy as np
 import shapely
 import tifffile
 
-from benchmarks.common import JPEG_QUALITY, TILE, Row, crop_of, run_command, side_for, write_mosaic
+from benchmarks.common import JPEG_QUALITY, TILE, Row, crop_of, fresh_run, side_for, write_mosaic
 from pipeline.backends import get_backend
 from pipeline.base.machine import allowed_cores
 
@@ -29,7 +29,8 @@ def _with_glass(path: Path, full: Path, glass: np.ndarray, tissue: np.ndarray) -
 
 
 def rows(slide: Path) -> Iterator[Row]:
-    on_gpu = get_backend("auto").device.kind == "cuda"
+    device = get_backend("auto").device.kind
+    on_gpu = device == "cuda"
     side, clock = (side_for(4e9), "wall") if on_gpu else (side_for(24e6 * allowed_cores()), "cpu")
     count, most = side // TILE, 0.55 if on_gpu else 0.5
     distances = np.hypot(*(np.indices((count, count)) - count / 2 + 0.4))
@@ -43,9 +44,11 @@ def rows(slide: Path) -> Iterator[Row]:
         outline = folder / "tissue.geojson"
         outline.write_text(shapely.to_geojson(shapely.union_all(shapely.box(x, y, x + TILE, y + TILE))))
 
-        run_command(slide, folder / "out", "input.roi={y: [1792, 2048], x: [784, 1040]}", "mask=tissue")  # compiles
-        whole = getattr(run_command(full, folder / "out"), clock)
+        fresh_run(slide, folder / "out", device, "compute.chunk=1024", "mask=tissue")  # fills the kernel caches
+        whole = getattr(fresh_run(full, folder / "out", device), clock)
         for kind, mask in {"tissue": "tissue", "GeoJSON": outline}.items():
-            ratio = getattr(run_command(partial, folder / "out", f"mask={mask}"), clock) / whole
+            timed = fresh_run(partial, folder / "out", device, f"mask={mask}")
+            ratio = getattr(timed, clock) / whole
             measure = f"{side**2 / 1e6:,.0f} Mpx, {1 - tissue.mean():.0%} glass, masked by {kind}"
             yield Row(measure, f"{ratio:.2f} of a full slide's {clock} time", str(most), ratio <= most)
+            yield Row("its seconds", timed.breakdown)
