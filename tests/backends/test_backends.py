@@ -228,10 +228,13 @@ def test_filter_on_both_sides_of_the_16_bit_sum_bound(backend, radii, at_once):
     check_filter(backend, image, np.ones(image.shape[:-1], bool), radii)
 
 
-@pytest.mark.parametrize(("radius", "kilobytes", "spills"), [(7, 48, False), (7, 227, False), (30, 227, True)])
-def test_the_shortest_halo_is_taken_only_where_no_complete_one_fits(radius, kilobytes, spills):
+@pytest.mark.parametrize(
+    ("radius", "channels", "kilobytes", "spills"),
+    [(7, 3, 48, False), (24, 1, 48, True), (7, 3, 227, False), (30, 3, 227, True), (10, 10, 227, True)],
+)
+def test_the_halo_is_cut_short_only_where_a_complete_one_would_leave_a_gpu_idle(radius, channels, kilobytes, spills):
     meanshift = MeanShift.from_radii((radius, radius), 1, None, 1)
-    assert choose_tiling(meanshift, 3, kilobytes * 1024, 1024).spills == spills
+    assert choose_tiling(meanshift, channels, kilobytes * 1024, 1024).spills == spills
 
 
 @pytest.mark.parametrize("radii", [(7, 7), (8.9, 0.95), (2.5, 1.2), (4, 4, 4), (0.4, 3, 2)])

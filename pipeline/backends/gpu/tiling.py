@@ -19,6 +19,7 @@ _MIN_TILE = 256  # pixels; a smaller tile spends its time on the halo
 _LARGE_TILE = 3072  # pixels
 _DRIFTS = (2, 1, 0.5)  # in radii, for which a halo is tried; no centre drifts further than the first
 _RESERVED = 1024  # bytes of shared memory that a driver keeps for each group
+_SMALL_SHARE = 48 * 1024  # bytes; a processor holds several groups of this size, so small tiles keep it busy
 _THREADS = 768  # on a processor; fewer do not hide the latency of shared memory
 _PIXELS_PER_THREAD = 6  # with fewer, lanes idle while a tile's last centres converge
 
@@ -81,7 +82,9 @@ def choose_tiling(
     tilings = (_tiling(meanshift, channels, shared_bytes, group_threads, drift, cell_pixels) for drift in _DRIFTS)
     if (complete := next(tilings)) and 2 * math.prod(complete.tile) >= _LARGE_TILE:
         return complete
-    return next(tilings) or complete or next(tilings)  # many centres leave the shortest halo, so it comes last
+    if shared_bytes <= _SMALL_SHARE:  # many centres leave the shortest halo, which costs more than a small tile there
+        return next(tilings) or complete or next(tilings)
+    return next(filter(None, tilings), complete)
 
 
 def _tiling(
