@@ -12,6 +12,7 @@ from pipeline import UserError, backends, kernel_matrix, nearest_centers, segmen
 from pipeline.backends import get_backend, gpu
 from pipeline.backends.gpu.runtime import Program
 from pipeline.base.device import DeviceMemoryError, UnavailableError
+from pipeline.base.errors import SetupError
 from pipeline.cli import main
 from tests.backends.fake_cupy import CUDARuntimeError, FakeCupy, OutOfMemoryError
 from tests.conftest import open_backend
@@ -128,6 +129,16 @@ def test_a_busy_opencl_device_is_unavailable(opencl, monkeypatch):
     monkeypatch.setattr(cl, "Context", fail)
     with pytest.raises(UnavailableError, match=r"is busy, or cannot be opened \(DEVICE_NOT_AVAILABLE\)"):
         type(opencl)(gpu_only=False)
+
+
+def test_an_opencl_driver_that_cannot_compile_is_named_with_its_complaint(opencl, monkeypatch):
+    monkeypatch.setattr(opencl, "_kernels", {})
+    monkeypatch.setattr(opencl, "_modules", {})
+    monkeypatch.setattr(Program, "source", lambda *_, **__: "#error unknown target CPU")
+    with pytest.raises(SetupError, match=r"cannot compile the kernels \(.*unknown target CPU.*\): update") as refusal:
+        segment(IMAGE, channel_axis=-1, device="opencl")
+    assert opencl.device.name in str(refusal.value)
+    assert "\n" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import pyopencl.tools
 
 from pipeline.backends.gpu.runtime import Capabilities, Program, Runtime
 from pipeline.base.device import OPENCL_DEVICE, AbsentError, Device, UnavailableError, streams_for
+from pipeline.base.errors import SetupError
 
 _ATOMICS = ("cl_khr_int64_base_atomics", "cl_khr_int64_extended_atomics")
 # Drivers differ in how they report a lack of memory, and many allocate late: at a launch, a copy or the final wait.
@@ -22,6 +23,7 @@ _OUT_OF_MEMORY = (
     cl.status_code.OUT_OF_HOST_MEMORY,  # an integrated GPU shares the host's
     cl.status_code.INVALID_BUFFER_SIZE,  # one buffer is past the device's largest
 )
+_NOT_COMPILED = (cl.status_code.BUILD_PROGRAM_FAILURE, cl.status_code.COMPILER_NOT_AVAILABLE)
 
 
 def list_devices(gpu_only: bool) -> list[Any]:
@@ -87,7 +89,17 @@ class OpenClRuntime(Runtime):
     def _compile(self, program: Program) -> Any:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)
-            return cl.Program(self._context, program.source("opencl", NVIDIA_PTX=self._nvidia_ptx)).build()
+            try:
+                return cl.Program(self._context, program.source("opencl", NVIDIA_PTX=self._nvidia_ptx)).build()
+            except cl.Error as error:
+                if getattr(error, "code", None) not in _NOT_COMPILED:
+                    raise
+                lines = str(error).splitlines()  # the compiler's log follows the first
+                cause = next((line.strip() for line in lines if "error" in line.lower()), lines[0])
+                raise SetupError(
+                    f"the OpenCL driver of {self.device.name} cannot compile the kernels ({cause}): "
+                    "update the driver, or choose the device cpu"
+                ) from error
 
     def _kernel(self, module: Any, program: Program, name: str) -> Any:
         return cl.Kernel(module, name)
