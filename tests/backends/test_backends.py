@@ -335,6 +335,17 @@ def test_regions_equal_the_sorted_rule(backend, seed):
     assert np.array_equal(labels.reshape(-1)[fragments.firsts], np.arange(1, labels.max() + 1))
 
 
+@pytest.mark.parametrize("shape", [(40, 50), (9, 12, 14)])
+def test_regions_where_the_weights_lie_on_both_sides_of_16_bits(backend, shape):
+    rng = np.random.default_rng(0)
+    corners = np.array([[254, 24, 21], [255, 22, 5], [256, 0, 0], [256, 1, 0], [300, 0, 0]])
+    assert (corners**2).sum(axis=1).tolist() == [65533, 65534, 65536, 65537, 90000]
+    image = np.where(np.indices(shape).sum(axis=0)[..., None] % 2, corners[rng.integers(0, 5, shape)], 0)
+    valid = holes(rng, shape)
+    expected = oracles.regions(image, valid, 32 if len(shape) == 2 else 16, 6)
+    assert np.array_equal(fragments_of(backend, image.astype(np.int32), valid, 6)[0], expected)
+
+
 @pytest.mark.parametrize("shape", [(70, 100), (9, 40, 70)])
 def test_the_moments_and_contacts_of_a_gpu_are_those_of_the_host(backend, shape):
     rng = np.random.default_rng(0)

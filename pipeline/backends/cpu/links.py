@@ -15,7 +15,8 @@ from pipeline.algorithms.union_find import union
 from pipeline.base.geometry import Box
 from pipeline.base.jit import inline, jit
 
-_NO_EDGE = 2**63 - 1
+# Weights are kept in 16 bits, since fresh memory costs more than the arithmetic. A heavier edge is weighed again.
+_HEAVY, _NO_EDGE = 2**16 - 2, 2**16 - 1
 _AHEAD = 12  # how many edges ahead a region is prefetched
 
 
@@ -23,7 +24,7 @@ def find_links(filtered: np.ndarray, boxes: ChunkBoxes, meanshift: MeanShift) ->
     """The links of the extended box, or None if the halo is too narrow to be sure of the core's links."""
     shape, axes = boxes.extended.shape, meanshift.axes
     links = np.zeros((*shape, axes), np.uint8)
-    weights: np.ndarray = np.full(links.shape, _NO_EDGE, np.int64)
+    weights: np.ndarray = np.full(links.shape, _NO_EDGE, np.uint16)
     _weigh(filtered, meanshift.link_weight, weights, links)
     if meanshift.min_size <= 1:
         return links
@@ -37,22 +38,23 @@ def find_links(filtered: np.ndarray, boxes: ChunkBoxes, meanshift: MeanShift) ->
     regions, weights = regions.reshape(-1), weights.reshape(-1)
     strides = (shape[1] * shape[2], shape[2], 1)[-axes:]
     sizes = _sizes(regions, count)
-    edges = _in_order(_list_edges(regions, weights, strides, sizes, meanshift.min_size), weights)
+    edges = _list_edges(regions, weights, strides, sizes, meanshift.min_size)
+    _sort(edges, _exact_weights(edges, weights, filtered.reshape(len(filtered), -1), strides))
     doubtful = _absorb(edges, regions, strides, sizes, on_rim, meanshift.min_size, links.reshape(-1))
     in_core = np.zeros(shape, bool)
     in_core[boxes.inner.slices] = True
     return None if in_core.reshape(-1)[doubtful // axes].any() else links
 
 
-def _in_order(edges: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The edges sorted by weight, and then by number."""
-    keys = weights.take(edges)
+def _sort(edges: np.ndarray, keys: np.ndarray) -> None:
+    """Sort the edges in place: by their weights in `keys`, which it overwrites, and then by number."""
     if keys.max(initial=0) >= 2**31:
-        return edges[np.argsort(keys, kind="stable")]
+        edges[:] = edges[np.argsort(keys, kind="stable")]
+        return
     keys <<= 32
     keys |= edges
     keys.sort()  # several times faster than an indirect sort
-    return keys.astype(np.uint32)
+    edges[:] = keys  # their low halves
 
 
 def components(first_feature: np.ndarray, links: np.ndarray, box: Box) -> tuple[np.ndarray, int]:
@@ -114,7 +116,7 @@ def _weigh(filtered: np.ndarray, link_weight: int, weights: np.ndarray, links: n
                 here, there = filtered[0, z, y], filtered[0, z + dz, y + dy, dx:]
                 for x in range(width - dx):
                     if here[x] != MASKED and there[x] != MASKED:
-                        weights[z, y, x, axis] = row[x]
+                        weights[z, y, x, axis] = min(row[x], _HEAVY)
                         links[z, y, x, axis] = row[x] < link_weight
 
 
@@ -128,10 +130,10 @@ def _sizes(regions: np.ndarray, count: int) -> np.ndarray:
 
 @inline
 def _tops_a_square(weights: np.ndarray, strides: tuple, pixel: int, axis: int) -> bool:
-    """Whether an edge sorts last among the four around a square of pixels. The other three then join its ends first."""
+    """Whether an edge surely sorts last of the four around a square of pixels. The others then join its ends first."""
     axes = len(strides)
     edge = pixel * axes + axis
-    tops = False
+    tops, is_exact = False, weights[edge] < _HEAVY
     for across in range(axes):
         for side in (-1, 1):
             corner = pixel + min(side, 0) * strides[across]
@@ -139,7 +141,7 @@ def _tops_a_square(weights: np.ndarray, strides: tuple, pixel: int, axis: int) -
                 last = True
                 parallel = edge + side * strides[across] * axes
                 for other in (corner * axes + across, (corner + strides[axis]) * axes + across, parallel):
-                    last &= weights[np.uint64(other)] < weights[edge] + (other < edge)
+                    last &= weights[np.uint64(other)] < weights[edge] + ((other < edge) & is_exact)
                 tops |= last
     return tops
 
@@ -160,6 +162,18 @@ def _list_edges(
                 edges[count] = edge
                 count += matters & (not _tops_a_square(weights, strides, pixel, axis))
     return edges[:count]
+
+
+@jit
+def _exact_weights(edges: np.ndarray, weights: np.ndarray, features: np.ndarray, strides: tuple) -> np.ndarray:
+    exact = np.empty(len(edges), np.int64)
+    for e in range(len(edges)):
+        exact[e] = weights[edges[e]]
+        if exact[e] == _HEAVY:
+            pixel, stride, exact[e] = edges[e] // len(strides), strides[edges[e] % len(strides)], 0
+            for c in range(len(features)):
+                exact[e] += (np.int64(features[c, pixel]) - features[c, pixel + stride]) ** 2
+    return exact
 
 
 @intrinsic
