@@ -68,32 +68,43 @@ def components(first_feature: np.ndarray, links: np.ndarray, box: Box) -> tuple[
 
 @jit
 def _components(first_feature: np.ndarray, links: np.ndarray, start: tuple, labels: np.ndarray) -> int:
+    """Where the CPU could not predict a branch, it chooses by arithmetic."""
     depth, height, width = labels.shape
-    axes = links.shape[3]
-    parent = labels.reshape(-1)
-    p = 0
+    axes, parent, joins = links.shape[3], labels.reshape(-1), np.empty(width, np.int32)
     for z in range(depth):
         for y in range(height):
-            fz, fy = start[0] + z, start[1] + y
+            fz, fy, first = start[0] + z, start[1] + y, (z * height + y) * width
+            features, here, row = first_feature[fz, fy, start[2] :], links[fz, fy, start[2] :], labels[z, y]
+            head, linked = 0, 0
             for x in range(width):
-                fx = start[2] + x
-                if first_feature[fz, fy, fx] == MASKED:
-                    parent[p] = -1
-                else:
-                    parent[p] = parent[p - 1] if x and links[fz, fy, fx - 1, axes - 1] else p
-                    if y and links[fz, fy - 1, fx, axes - 2] and parent[p] != parent[p - width]:
-                        union(parent, p, p - width)
-                    if axes == 3 and z and links[fz - 1, fy, fx, 0]:
-                        union(parent, p, p - height * width)
-                p += 1
+                head += first + x - head & linked - 1
+                row[x], linked = head | -np.int64(features[x] == MASKED), np.int64(here[x, axes - 1] != 0)
+            for axis in range(axes - 1):
+                dz, dy = int(axis == axes - 3), int(axis == axes - 2)
+                if z >= dz and y >= dy:
+                    for i in range(_joins(here, links[fz - dz, fy - dy, start[2] :], axis, row, joins)):
+                        union(parent, first + joins[i], first + joins[i] - (dz * height + dy) * width)
     # A parent comes before its child, so by then its entry is already the label.
     count = 0
     for p in range(len(parent)):
-        if parent[p] == p:
-            count += 1
-            parent[p] = count
+        if parent[p] < 0:
+            parent[p] = 0
         else:
-            parent[p] = 0 if parent[p] < 0 else parent[parent[p]]
+            label, is_root = parent[np.uint32(parent[p])], np.int64(parent[p] == p)
+            count += is_root
+            parent[p] = label + (count - label & -is_root)
+    return count
+
+
+@inline
+def _joins(here: np.ndarray, before: np.ndarray, axis: int, row: np.ndarray, joins: np.ndarray) -> int:
+    """List the links from one row to the next along an axis, but for those that close a square. Returns their count."""
+    count, joined, along = 0, False, here.shape[1] - 1
+    for x in range(len(joins)):
+        linked = (before[x, axis] != 0) & (row[x] >= 0)
+        joins[np.uint64(count)] = x
+        count += linked & ~joined
+        joined = (joined | linked) & (here[x, along] != 0) & (before[x, along] != 0)
     return count
 
 
@@ -183,9 +194,10 @@ def _prefetch(context: Any, array: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> None:
         data = context.make_array(array)(context, builder, arguments[0]).data
         word = ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [data.type, word, word, word])
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
         prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(prefetch, [builder.gep(data, [arguments[1]]), word(1), word(3), word(1)])
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
+        builder.call(prefetch, [address, word(1), word(3), word(1)])
 
     return types.void(array, types.int64), generate
 
@@ -220,15 +232,16 @@ def _absorb(
     nodes = np.zeros(len(sizes), np.int32)
     for region in range(1, len(sizes)):
         nodes[region] = -(2 * sizes[region] + on_rim[region]) if sizes[region] < min_size else 0
-    ends = np.zeros((len(edges) + 2 * _AHEAD, 2), np.int32)
+    ends, steps = np.zeros((len(edges) + 2 * _AHEAD, 2), np.uint32), np.array(strides)
     for e in range(len(edges)):
-        pixel = edges[e] // len(strides)
-        ends[e, 0], ends[e, 1] = regions[pixel], regions[pixel + strides[edges[e] % len(strides)]]
+        pixel, axis = np.uint32(edges[e] // len(strides)), edges[e] % len(strides)
+        ends[e, 0], ends[e, 1] = regions[pixel], regions[np.uint32(pixel + steps[axis])]
     doubtful, count = np.empty(len(edges), np.uint32), 0
     for e in range(len(edges)):
         for side in range(2):
             _prefetch(nodes, ends[e + 2 * _AHEAD, side])
             _prefetch(nodes, max(nodes[ends[e + _AHEAD, side]], 0))
+        _prefetch(links, edges[min(e + _AHEAD, len(edges) - 1)])
         a, b = _small_root(nodes, ends[e, 0]), _small_root(nodes, ends[e, 1])
         if a == b:
             continue
