@@ -47,7 +47,7 @@ def decoded_once(raster: Raster, folder: Path | None) -> Raster:
     in_strips = "y" in piece and 1 < piece.get("x", 0) == raster.shape[raster.axes.find("x")]
     if not in_strips and math.prod(piece.get(axis, 1) for axis in "zqyx") <= _LARGE:
         return raster
-    return dataclasses.replace(raster, read=_Blocks(raster, folder).read)
+    return dataclasses.replace(raster, read=_Blocks(raster, folder).read, slow_tiles=False)
 
 
 class _Blocks:

@@ -10,7 +10,7 @@ import numpy as np
 
 from pipeline.algorithms.features import Pixels
 from pipeline.base.errors import UserError
-from pipeline.base.geometry import Box, vec
+from pipeline.base.geometry import Box, Vec, vec
 from pipeline.base.limits import MAX_CHANNELS
 from pipeline.config.input import Selection
 from pipeline.sources.axes import name_axes
@@ -31,6 +31,8 @@ class Image:
     Of several time points in `selection`, it is the first. A pixel is resampled, then its colours are corrected, and
     then the added channels are computed from it.
     """
+
+    mask_reach: Vec = (0, 0, 0)  # how far past a box its mask reads the file
 
     def __init__(self, raster: Raster, selection: Selection, correction: Correction | None = None) -> None:
         self.raster, self.correction = raster, correction

@@ -13,7 +13,7 @@ from pipeline.sources.image import Image, with_validity
 from pipeline.sources.overlay import Overlay
 from pipeline.sources.paths import is_shapes
 from pipeline.sources.raster import Allocator, Raster
-from pipeline.sources.tissue import Glass
+from pipeline.sources.tissue import MARGIN, Glass
 
 Look = Callable[[Box, list[int]], Pixels]  # as `Image.read_file`
 Keep = Callable[[Box, Look], np.ndarray]  # the (z, y, x) pixels of a box that count
@@ -35,6 +35,7 @@ class MaskedImage(Image):
         self._keep: Keep
         if isinstance(mask, Glass):
             self._keep = lambda box, look: mask.tissue(self, box, look)
+            self.mask_reach = (0, MARGIN, MARGIN)
         elif isinstance(mask, Threshold):
             channel = [self.channel_index("mask.channel", mask.channel)]
             sources = self.table.sources(channel)

@@ -48,6 +48,7 @@ class Raster:
     levels: int = 1  # how many this series has
     averaged_levels: bool = True  # whether `input.resolution` may start from a coarser level
     has_gaps: bool = False  # whether `read` can find no data
+    slow_tiles: bool = False  # whether decoding a tile takes far longer than storing it, and fetching it does not
     palette: np.ndarray | None = None  # the grey, RGB or RGBA that each stored value stands for
     rgb: bool | None = None  # None where the format has no way to say
     alpha: int | None = None  # which channel

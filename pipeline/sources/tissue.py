@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 CELL = 8  # pixels along y and x that are judged together
 _AREA = CELL * CELL
 _REACH = 4  # cells; a gap of twice as many among stained ones is pale tissue
+MARGIN = (2 * _REACH + 1) * CELL - 1  # the most pixels around a box that decide its tissue
 _PATCH = 4  # cells along y and x over which glass is flat
 # In 255ths of white. Glass is at least this bright, this grey and this flat; tissue is this much darker.
 _BRIGHT, _GREY, _FLAT, _STAIN = 170, 30, 5, 6

@@ -22,6 +22,7 @@ from pipeline.plan import Plan
 from pipeline.results.layers import FILTERED, INTERIM, REGIONS
 from pipeline.results.omezarr import ReadBox
 from pipeline.results.segmentation import Segmentation
+from pipeline.sources.shared_tiles import sharing_tiles
 from pipeline.stages import numbering
 from pipeline.stages.components import add_measured
 from pipeline.stages.layers import NumberedLayer, assembler, label_dtype, paint, paint_chunks
@@ -98,9 +99,9 @@ def _spec(plan: Plan) -> RegionSpec:
 
 
 def _segment(context: TaskContext, index: int, keep_filtered: bool) -> None:
-    image, backend, spec = context.source.open(), get_backend(context.device), _spec(context.plan)
+    backend, spec, core = get_backend(context.device), _spec(context.plan), context.plan.chunks.box(index)
+    image = sharing_tiles(context.source.open(), core, context.plan.costs.halo, context.scratch.folder("segment"))
     read = partial(image.read, allocate=backend.host_array)
-    core = context.plan.chunks.box(index)
     fragments, filtered = segment_chunk(backend, spec, core, read, keep_filtered)
     add_measured(context, fragments, core, spec.layout)
     images = {} if filtered is None else {"filtered": filtered}

@@ -75,7 +75,7 @@ def _components(first_feature: np.ndarray, links: np.ndarray, start: tuple, labe
         for y in range(height):
             fz, fy, first = start[0] + z, start[1] + y, (z * height + y) * width
             features, here, row = first_feature[fz, fy, start[2] :], links[fz, fy, start[2] :], labels[z, y]
-            head, linked = 0, 0
+            head = linked = np.int64(0)
             for x in range(width):
                 head += first + x - head & linked - 1
                 row[x], linked = head | -np.int64(features[x] == MASKED), np.int64(here[x, axes - 1] != 0)
@@ -91,7 +91,7 @@ def _components(first_feature: np.ndarray, links: np.ndarray, start: tuple, labe
             parent[p] = 0
         else:
             label, is_root = parent[np.uint32(parent[p])], np.int64(parent[p] == p)
-            count += is_root
+            count += int(is_root)
             parent[p] = label + (count - label & -is_root)
     return count
 

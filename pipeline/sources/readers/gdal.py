@@ -105,6 +105,7 @@ class Dataset:
             # A VRT may resample or warp, with results that depend on the window, so it is read in fixed cells.
             cell = _VRT_CELL if file.driver == "VRT" else None
             tile = (cell, cell) if cell else file.block_shapes[0]
+            slow_tiles = file.driver.startswith("JP2") and not is_remote(self.name)
         first = int(bands == 1)
         shape = (bands, height, width)[first:]
 
@@ -134,6 +135,7 @@ class Dataset:
             warnings=notes,
             levels=levels,
             has_gaps=bool(masked),
+            slow_tiles=slow_tiles,
             palette=palette,
             rgb=None if set(colours) == {"undefined"} else colours[:3] == ["red", "green", "blue"],
             **facts,

@@ -21,6 +21,8 @@ from pipeline.sources.readers.gdal_metadata import described_by_gdal, gdal_can_o
 from pipeline.sources.readers.tiff_damage import logged_damage
 from pipeline.sources.readers.tiff_windows import TiffReader
 
+_JPEG_2000 = [compression for compression in COMPRESSION if "2000" in compression.name]
+
 
 def open_raster(path: str, series: int, level: int) -> Raster:
     """tifffile lists the tiles. Of a file with GeoTIFF's tags or with side files, GDAL says what they mean."""
@@ -108,6 +110,7 @@ def _raster(
         dtype=dtype,
         tile=reader.tile,
         read=read,
+        slow_tiles=page.compression in _JPEG_2000 and not is_remote(path),
         files=tuple(dict.fromkeys((path, *reader.files, *companions))),
         warnings=tuple(warnings),
         series=len(tiff.series),

@@ -1,0 +1,67 @@
+"""Tiles that are slow to decode, shared between the chunks whose halos meet them.
+
+The first chunk to decode such a tile leaves it in scratch, and the next one takes it away. No chunk waits for another:
+if a tile is not there, or is damaged, it is decoded again.
+"""
+
+import copy
+import dataclasses
+import math
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.base.errors import DamagedError
+from pipeline.base.geometry import Box, Vec
+from pipeline.base.pieces import Piece, write_piece
+from pipeline.sources.image import Image
+from pipeline.sources.raster import Raster
+from pipeline.sources.readers.assemble import by_cells
+
+_Tile = tuple[np.ndarray, np.ndarray | None]  # as `Raster.read` gives it
+
+
+def sharing_tiles(image: Image, core: Box, halo: Vec, folder: Path) -> Image:
+    """The image as one chunk reads it. `folder` exists, and its name tells this run from any other."""
+    raster = image.raster
+    if not raster.slow_tiles:
+        return image
+    alone = _read_alone(image, core, halo)
+
+    def read(tile: tuple[slice, ...]) -> _Tile:
+        if all(start <= tile[a].start and tile[a].stop <= stop for a, (start, stop) in alone.items()):
+            return raster.read(tile, np.empty)
+        return _take_or_leave(raster, tile, folder)
+
+    cell = [side if a in alone else None for a, side in enumerate(raster.tile)]
+    image = copy.copy(image)
+    image.raster = dataclasses.replace(raster, read=by_cells(read, raster.shape, raster.dtype, cell))
+    return image
+
+
+def _read_alone(image: Image, core: Box, halo: Vec) -> dict[int, tuple[float, float]]:
+    """The stored pixels that no other chunk reads: a start and a stop, by the number of each stored spatial axis."""
+    spans = {}
+    for a, axis in enumerate("zyx"):
+        if axis in image.stored_axes:
+            reach, origin, ratio = halo[a] + image.mask_reach[a], image.crop.start[a], image.ratios[a]
+            start = float((origin + core.start[a] + reach) * ratio) if core.start[a] else -math.inf
+            stop = float((origin + core.stop[a] - reach) * ratio) if core.stop[a] < image.crop.shape[a] else math.inf
+            spans[image.stored_axes.index(axis)] = start, stop
+    return spans
+
+
+def _take_or_leave(raster: Raster, tile: tuple[slice, ...], folder: Path) -> _Tile:
+    """Take a tile from the folder, or else decode it and leave it there."""
+    name = "-".join(f"{span.start}_{span.stop}" for span in tile)
+    path, tag = folder / "tiles" / name, f"{folder.name} {name}"
+    with suppress(DamagedError, OSError):  # a third chunk may take it at any moment
+        piece = Piece(path, tag)
+        has_gaps = "present" in piece
+        found = piece["values"], piece["present"] if has_gaps else None
+        path.unlink(missing_ok=True)
+        return found
+    values, present = raster.read(tile, np.empty)
+    write_piece(path, folder, tag, {"values": values} | ({} if present is None else {"present": present}))
+    return values, present
