@@ -167,6 +167,24 @@ def test_a_batch_starts_from_its_list(page, served, tmp_path):
     page.wait_for_selector("#inputs a")
 
 
+def test_a_late_write_of_the_address_does_not_undo_a_move_to_another(page, results):
+    page.open(*results["slide"])
+    address = page.evaluate(
+        """async () => {
+          const main = document.querySelector("script[type=module]").src;
+          const { remember } = await import(new URL("address.js?apart", main));
+          const [due, later] = [[], setTimeout];
+          window.setTimeout = (write) => due.push(write);
+          remember({ x: 1 });
+          window.setTimeout = later;
+          location.hash = "x=2";
+          due[0](); // before the page hears of the move
+          return location.hash;
+        }"""
+    )
+    assert address == "#x=2"
+
+
 def test_a_damaged_file_is_named(page, copy_of):
     folder, _ = copy_of("slide")
     (folder / "clusters.ome.zarr" / "0" / "c" / "0" / "0").unlink()

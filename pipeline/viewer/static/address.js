@@ -1,6 +1,7 @@
 // The view's state, kept after the # of the address so that it can be reloaded or sent.
 
 const state = new URLSearchParams(location.hash.slice(1));
+let written = location.hash;
 let timer;
 
 export const recall = (key) => state.get(key);
@@ -19,12 +20,11 @@ export function remember(values) {
   }
   const write = () => {
     timer = null;
+    if (location.hash !== written) return; // the user has gone to another address, which is about to load
     history.replaceState(null, "", `#${state}`.replaceAll("%2C", ",").replaceAll("%3A", ":"));
+    written = location.hash;
   };
   timer ??= setTimeout(write, 150);
 }
 
-addEventListener("hashchange", () => {
-  clearTimeout(timer);
-  location.reload();
-});
+addEventListener("hashchange", () => location.reload());
