@@ -65,6 +65,7 @@ def test_a_run_killed_in_any_stage_resumes_to_the_same_files(tmp_path, monkeypat
         "run.json",
     } <= set(stages)
 
+    expected = contents(tmp_path / "whole")
     for number, point in enumerate(sorted(points)):
         how = ["SIGKILL", "SIGTERM", "SIGKILL", "ENOSPC", "SIGKILL", "SIGINT"][number % 6]
         folder, log = tmp_path / str(point), tmp_path / f"{point}.log"
@@ -74,7 +75,7 @@ def test_a_run_killed_in_any_stage_resumes_to_the_same_files(tmp_path, monkeypat
         assert not (folder / "run.json").exists()
 
         assert main([*again, "--set", "compute.threads=2", "--set", "compute.chunk=5000"]) == 0
-        assert contents(folder) == contents(tmp_path / "whole"), (how, stages[point])
+        assert contents(folder) == expected, (how, stages[point])
         assert pipeline.Result(folder).summary["chunks"]["reused"] >= stages[:point].count("segment")
 
 

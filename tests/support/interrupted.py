@@ -5,11 +5,14 @@ import itertools
 import os
 import signal
 import sys
+from importlib import import_module
 
-# A fork server imports these once, for all the runs that the tests kill.
 from pipeline.base.jit import load_numba
 from pipeline.cli import main
 
+# A fork server loads these once, for all the runs that the tests kill. The command line imports them late.
+for module in ("pipeline.api.run", "pipeline.api.image_run", "pipeline.cluster.dask_executor"):
+    import_module(module)
 load_numba()
 
 
