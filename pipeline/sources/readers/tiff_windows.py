@@ -10,13 +10,15 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from pipeline.base.errors import UserError
-from pipeline.base.geometry import Box, Grid, vec
+from pipeline.base.geometry import Box, Grid, ceil_div, vec
+from pipeline.base.idle_threads import parallel_for
 from pipeline.sources.paths import is_remote, open_binary
 from pipeline.sources.raster import Allocator, overlaps
 from pipeline.sources.readers.errors import errors_named
 from pipeline.sources.readers.tiff_damage import logged_damage
 
 _JPEG = 7
+_BAND_VALUES = 2**21  # the fewest that are worth another thread
 _FETCHED_BYTES = 2**24  # of uncompressed rows in one request
 
 
@@ -79,15 +81,32 @@ class TiffReader:
         inner = tuple(selection[self._page_axes[a]] if a in self._page_axes else slice(0, 1) for a in range(5))
         by_page = out.reshape(-1, *(part.stop - part.start for part in inner))
         numbers = np.arange(len(self._pages)).reshape(self._shape[: self._leading])[selection[: self._leading]]
-        present = None
-        for place, number in enumerate(np.ravel(numbers)):
-            for gap in self._read_page(self._pages[number], inner, by_page[place]):
-                if self._fill is not None:
-                    by_page[place][gap] = _clamped(self._fill, self._dtype)
-                    continue
-                present = np.ones(by_page.shape, bool) if present is None else present
-                by_page[place][gap], present[place][gap] = 0, False
+        pages, gaps = [self._pages[number] for number in np.ravel(numbers)], list[tuple[Any, ...]]()
+
+        def read_band(item: tuple[int, int, tuple[slice, ...]]) -> None:
+            place, row, band = item
+            rows = slice(row, row + band[2].stop - band[2].start)
+            for plane, z, y, x in self._read_page(pages[place], band, by_page[place, :, :, rows]):
+                gaps.append((place, plane, z, slice(row + y.start, row + y.stop), x))
+
+        bands = self._bands(inner)
+        parallel_for(read_band, [(place, *band) for place in range(len(pages)) for band in bands])
+        present = np.ones(by_page.shape, bool) if gaps and self._fill is None else None
+        for gap in gaps:
+            by_page[gap] = 0 if self._fill is None else _clamped(self._fill, self._dtype)
+            if present is not None:
+                present[gap] = False
         return out, None if present is None else present.reshape(out.shape)
+
+    def _bands(self, inner: tuple[slice, ...]) -> list[tuple[int, tuple[slice, ...]]]:
+        """A page's window in bands that share no tile or strip, each with its first row in the window."""
+        rows, side = inner[2], self._pieces.cell[1]
+        row_values = math.prod(part.stop - part.start for a, part in enumerate(inner) if a != 2)
+        spans = overlaps(rows.start, rows.stop, side * ceil_div(_BAND_VALUES, max(side * row_values, 1)))
+        return [
+            (span.start, (*inner[:2], slice(rows.start + span.start, rows.start + span.stop), *inner[3:]))
+            for _, _, span in spans
+        ]
 
     def _read_page(self, page: _Page, inner: tuple[slice, ...], out: np.ndarray) -> list[tuple[Any, ...]]:
         """Fill `out`, and return the places in it for which the file holds no bytes."""
