@@ -57,7 +57,7 @@ class MaskedImage(Image):
         def look(window: Box, channels: list[int]) -> Pixels:
             if not set(channels) <= set(sources):
                 return self.read_file(window, channels)
-            pixels = self.read_file(window, sources, for_file if window == box else np.empty)
+            pixels = self.read_file(window, sources, for_file)
             seen.append((window, pixels))
             if channels == sources:
                 return pixels
