@@ -84,6 +84,14 @@ def test_chunks_and_batches_change_nothing(tmp_path, small_sample, divided, case
     assert checksum(result) == expected
 
 
+def test_many_parts_of_a_table_on_one_device_change_nothing(tmp_path, small_sample, monkeypatch, device):
+    monkeypatch.setattr(slabs, "_MOST_SUMS", 1000)
+    make, sections, expected = CASES["regions"]
+    result = cluster(make(), tmp_path, compute={"chunk": 32, "device": device}, **sections)
+    assert len(list((result.path / "regions.parquet").iterdir())) > 1
+    assert checksum(result) == expected
+
+
 def test_worker_processes_change_nothing(tmp_path, divided):
     """With an SVM beside k-means, so that one cluster serves the tasks of both."""
     stack, labels = masked_stack(), tmp_path / "labels.tif"

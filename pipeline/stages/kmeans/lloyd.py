@@ -14,6 +14,7 @@ from pipeline.algorithms import kmeans
 from pipeline.algorithms.fixed_point import STEPS
 from pipeline.algorithms.kmeans import Fold, PointSet
 from pipeline.backends import get_backend
+from pipeline.base.ahead import map_ahead
 from pipeline.base.device import DeviceMemoryError
 from pipeline.base.errors import DamagedError
 from pipeline.base.progress import Progress
@@ -33,6 +34,8 @@ from pipeline.stages.runner import StageRunner, TaskContext
 
 log = logging.getLogger(__name__)
 
+_SHARES = 12  # of the points, from which threads draw samples
+
 
 def fit_centres(
     runner: StageRunner, config: KMeansConfig, read: ReadPointSet, groups: list[range], resident: bool
@@ -50,7 +53,9 @@ def fit_centres(
             fitted = runner.complete(
                 "lloyd", partial(_fit_resident, config=config, read=read, sets=groups[-1].stop), 1, key="centres"
             )
-    fitted = fitted or runner.complete("lloyd", lambda *_: _fit(context, config, fold), 1, key="centres", here=True)
+    fitted = fitted or runner.complete(
+        "lloyd", lambda *_: _fit(context, config, fold, fold), 1, key="centres", here=True
+    )
 
     stored, fixed = context.scratch.open("centres"), fixed_point(context)
     table, moves, last_move = stored["table"], fitted.facts[0]["moves"], fitted.facts[0]["last_move"]
@@ -98,33 +103,42 @@ def _fold_group(
 
 
 def _fit_resident(context: TaskContext, _: int, config: KMeansConfig, read: ReadPointSet, sets: int) -> None:
-    backend = get_backend(context.device)
+    backend, drawing = get_backend(context.device), None
     if read is read_stored:  # as one set, since each set costs a pass a wait for the device
-        loads = [read_stored(context, backend, *range(sets))]
+        loads, drawing = [read_stored(context, backend, *range(sets))], partial(_fold_on_host, context, sets)
     else:
         loads = [read(context, backend, index) for index in range(sets)]
     with backend.stream():
         resident = [load() for load in loads]
-        _fit(
-            context,
-            config,
-            lambda step, combine: functools.reduce(combine, (step(backend, points) for points in resident)),
-        )
+
+        def fold(step: Callable[..., Any], combine: Callable[..., Any]) -> Any:
+            return functools.reduce(combine, (step(backend, points) for points in resident))
+
+        _fit(context, config, fold, drawing or fold)
 
 
-def _fit(context: TaskContext, config: KMeansConfig, fold: Fold) -> None:
-    """Leave the final centres as piece 0 of the key `centres`, and on the way those after pass n as piece n."""
+def _fold_on_host(context: TaskContext, sets: int, step: Callable[..., Any], combine: Callable[..., Any]) -> Any:
+    """A `Fold` over the stored point sets, on threads. The other workers leave their cores idle."""
+    cpu, shares = get_backend("cpu"), np.array_split(range(sets), min(sets, _SHARES))
+    return functools.reduce(combine, map_ahead(lambda share: step(cpu, read_stored(context, cpu, *share)()), shares))
+
+
+def _fit(context: TaskContext, config: KMeansConfig, fold: Fold, drawing: Fold) -> None:
+    """Leave the final centres as piece 0 of the key `centres`, and on the way those after pass n as piece n.
+
+    `drawing` goes over the same points as `fold`, to draw the sample for the first centres.
+    """
     if shared := context.plan.centres:
         centres, moves, last_move = np.array(shared.steps, np.int64), shared.moves, shared.last_move
     else:
-        centres, moves, last_move = _iterate(context, config, fold)
+        centres, moves, last_move = _iterate(context, config, fold, drawing)
     arrays = {"centres": centres, "table": kmeans.tally(fold, centres)}
     context.scratch.write("centres", 0, arrays, moves=moves, last_move=last_move)
 
 
-def _iterate(context: TaskContext, config: KMeansConfig, fold: Fold) -> tuple[np.ndarray, int, int]:
+def _iterate(context: TaskContext, config: KMeansConfig, fold: Fold, drawing: Fold) -> tuple[np.ndarray, int, int]:
     """The final centres, the number of passes that moved one, and how far the last of those did."""
-    centres, moves, last_move = _last_pass(context) or (_first_centres(context, config, fold), 0, 0)
+    centres, moves, last_move = _last_pass(context) or (_first_centres(context, config, drawing), 0, 0)
     with Progress("k-means", config.max_iter - moves, "pass") as progress:
         for moved in itertools.islice(kmeans.lloyd(fold, centres), config.max_iter - moves):
             centres, moves, last_move = moved, moves + 1, int(np.abs(moved - centres).max())
