@@ -39,6 +39,12 @@ class RunLengths:
         """Decode the values of `box` into the box `at` of `out`."""
         _paint(self.starts, self.first_runs, self.values, box.start, box.shape, out, at.start)
 
+    def at(self, places: np.ndarray) -> np.ndarray:
+        """The values of some pixels, given as rows of z, y and x."""
+        z, y, x = places.T
+        up_to = self.starts[z, y, x // WORD] << (WORD - 1 - x % WORD).astype(np.uint32)
+        return self.values[self.first_runs[z, y, x // WORD] + np.bitwise_count(up_to) - 1]
+
     def read(self, box: Box) -> np.ndarray:
         """Decode the values of `box` into a new array."""
         out = np.empty(box.shape, self.values.dtype)

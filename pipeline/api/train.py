@@ -18,7 +18,7 @@ from pipeline.config.base import expand
 from pipeline.config.schema import STEM
 from pipeline.learning import fit
 from pipeline.learning.annotations import Annotations
-from pipeline.learning.sample import draw_sample, sample_features
+from pipeline.learning.sample import Regions, draw_sample, sample_features
 from pipeline.learning.spec import FeatureSpec
 from pipeline.learning.values import ImageValues, warn_of_other_calibration
 from pipeline.plan import with_range_radius
@@ -74,7 +74,7 @@ def train(config: Config, overwrite: bool = False) -> dict[str, Any]:
     drawn = draw_sample([Annotations(*pair) for pair in zip(configs, sources, strict=True)], svm, executor)
     features = np.empty((len(drawn.rows), spec.features))
     for image in np.unique(drawn.rows["image"]):
-        regions = None if svm.over == "pixels" else _regions(configs[image], spec, shared, overwrite)
+        regions = None if svm.over == "pixels" else Regions.stored(_regions(configs[image], spec, shared, overwrite))
         rows = drawn.rows["image"] == image
         features[rows] = sample_features(drawn, image, sources[image], spec, regions, executor)
     model = fit.train(drawn, features, spec, svm, sources[0].open().info)

@@ -7,16 +7,17 @@ on no compute setting.
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pipeline.algorithms.sampling import priorities, raster_indices, round_robin
 from pipeline.backends import get_backend
 from pipeline.base.errors import UserError
-from pipeline.base.geometry import Box, Grid, vec
+from pipeline.base.geometry import Box, Grid, Vec, vec
 from pipeline.cluster.executor import Executor, map_with_progress
 from pipeline.config.learning import SvmConfig
 from pipeline.learning.annotations import (
@@ -37,6 +38,7 @@ from pipeline.sources import Source
 log = logging.getLogger(__name__)
 
 ROW = np.dtype([(name, np.int64) for name in ("image", "pixel", "shape", "class", "key")])
+_TILES = {2: (1, 512, 512), 3: (64, 64, 64)}  # by the image's axes; a task describes the pixels of one
 _MIXED = 0.05  # the share of a class's sample that may lie in regions of other classes before a warning
 
 
@@ -48,6 +50,19 @@ class TrainingSample:
     classes: tuple[str, ...]
     values: np.ndarray  # each class's number in the result
     annotated: np.ndarray  # each class's count of annotated pixels, in all images
+
+
+class Regions(NamedTuple):
+    """The regions or objects of an image, as training reads them."""
+
+    parts: list[StoredFile]  # of their table
+    labels_at: Callable[[np.ndarray], np.ndarray]  # gives those of rows of z, y and x, in a task
+    cell: Vec | None = None  # of a grid, if it is quickest for pixels of one such cell
+
+    @classmethod
+    def stored(cls, layer: Segmentation) -> "Regions":
+        """Those of a finished result."""
+        return cls(layer.parts, partial(_stored_labels, layer))
 
 
 def draw_sample(annotations: Sequence[Annotations], svm: SvmConfig, executor: Executor) -> TrainingSample:
@@ -132,13 +147,13 @@ def sample_features(
     image: int,
     source: Source,
     spec: FeatureSpec,
-    regions: Segmentation | None,
+    regions: Regions | None,
     executor: Executor,
 ) -> np.ndarray:
     """The features of one image's rows, as (pixel, feature). Over regions, NaN for a pixel that is in none."""
     info, own = source.open().info, drawn.rows[drawn.rows["image"] == image]
     pixels = own["pixel"]
-    tiles = Grid(info.shape, (1, 512, 512) if info.ndim == 2 else (64, 64, 64))
+    tiles = Grid(info.shape, (regions and regions.cell) or _TILES[info.ndim])
     places = np.transpose(np.unravel_index(pixels, info.shape))
     members = defaultdict(list)
     for row, tile in enumerate(tiles.cells_of(pixels).tolist()):
@@ -196,9 +211,13 @@ def _pixel_features(context: tuple[Source, FeatureSpec], item: tuple[Any, np.nda
     return features[:, np.ravel_multi_index(index, box.shape)].T
 
 
-def _find_regions(regions: Segmentation, item: tuple[Any, np.ndarray]) -> np.ndarray:
-    box, index = _bounding_box(item[1])
-    return regions.read(box)[index]
+def _find_regions(regions: Regions, item: tuple[Any, np.ndarray]) -> np.ndarray:
+    return regions.labels_at(item[1])
+
+
+def _stored_labels(layer: Segmentation, places: np.ndarray) -> np.ndarray:
+    box, index = _bounding_box(places)
+    return layer.read(box)[index]
 
 
 def _region_features(context: tuple[np.ndarray, FeatureSpec], part: StoredFile) -> tuple[np.ndarray, np.ndarray]:

@@ -38,17 +38,21 @@ def assign(
             f"{stored.layer.path(stored.folder)} does not agree with its table: a file of one is missing or damaged"
         )
 
-    def paint(layer: Layer, dtype: np.dtype, expected: Tally) -> None:
+    def paint(runner: StageRunner, layer: Layer, dtype: np.dtype, expected: Tally) -> None:
         lookup = Lookup(_key(stored.layer), layer.noun, dtype.name, firsts)
         read = partial(read_relabelled, open_chunks=numbered.open_chunks, relabel=lookup.take, dtype=dtype.name)
         paint_chunks(runner, layer, dtype.name, read, expected)
 
-    if clusters:
-        paint(CLUSTERS, cluster_dtype(len(clusters.centers)), tally_of(clusters))
+    def paint_clusters(runner: StageRunner) -> None:
+        if clusters:
+            paint(runner, CLUSTERS, cluster_dtype(len(clusters.centers)), tally_of(clusters))
+
     if not model:
+        paint_clusters(runner)
         return None
     loaded = model.load()
-    paint(CLASSES, loaded.values.dtype, Tally.of(loaded.values, areas))
+    with runner.beside(paint_clusters):
+        paint(runner, CLASSES, loaded.values.dtype, Tally.of(loaded.values, areas))
     return loaded.with_areas(runner.context.plan.image, areas)
 
 

@@ -29,9 +29,9 @@ OpenChunks = Callable[[TaskContext, Box], list[LabelledChunk]]
 
 @dataclass(frozen=True)
 class NumberedLayer:
-    """A finished layer of labels 1..N, for the stages that build on it."""
+    """A layer of labels 1..N, for the stages that build on it."""
 
-    stored: Segmentation
+    stored: Segmentation  # for its table; its own files may not be written yet
     count: int
     tally: Tally | None  # of its pixels, unless its files were copied as they are
     open_chunks: OpenChunks
@@ -91,6 +91,15 @@ def read_painted(context: TaskContext, block: Box, open_chunks: OpenChunks) -> R
         return out[None]
 
     return read
+
+
+def labels_at(context: TaskContext, places: np.ndarray, open_chunks: OpenChunks) -> np.ndarray:
+    """The labels of some pixels that lie close together, given as rows of z, y and x."""
+    labels = np.zeros(len(places), np.int64)
+    for chunk in open_chunks(context, Box(vec(places.min(axis=0)), vec(places.max(axis=0) + 1))):
+        inside = ((places >= chunk.box.start) & (places < chunk.box.stop)).all(axis=1)
+        labels[inside] = chunk.labels[chunk.runs.at(places[inside] - chunk.box.start)]
+    return labels
 
 
 def write_layer(

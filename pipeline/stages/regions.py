@@ -7,7 +7,7 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -36,11 +36,12 @@ log = logging.getLogger(__name__)
 
 
 def make_regions(
-    runner: StageRunner, keep_filtered: bool, table_is_final: bool
+    runner: StageRunner, keep_filtered: bool, table_is_final: bool, writing: ExitStack
 ) -> tuple[NumberedLayer, "Hierarchy | None"]:
     """All three steps, and the hierarchy if the plan has objects.
 
-    A table that is not final, since more columns will follow, is kept out of the result.
+    A table that is not final, since more columns will follow, is kept out of the result. Where objects or such columns
+    follow, step 3 goes on beside their stages until `writing` closes, and only `open_chunks` gives the labels.
     """
     folder, spec = runner.context.folder, _spec(runner.context.plan)
     table = REGIONS.table_path(folder if table_is_final else folder / INTERIM)
@@ -55,14 +56,15 @@ def make_regions(
         with runner.beside(filtered) if keep_filtered else nullcontext():
             paint_chunks(runner, REGIONS, label_dtype(numbered.count), open_chunks, numbered.tally)
 
+    if table_is_final and not runner.context.plan.objects:
+        write(runner)
+    else:
+        writing.enter_context(runner.beside(write))
     if runner.context.plan.objects:
         from pipeline.stages.objects import merge_regions  # only a run with objects loads it
 
-        with runner.beside(write):
-            hierarchy = merge_regions(runner, reduction, numbered)
-    else:
-        write(runner)
-    stored = Segmentation(folder, REGIONS, table, runner.manifest(REGIONS.path(folder), table))
+        hierarchy = merge_regions(runner, reduction, numbered)
+    stored = Segmentation(folder, REGIONS, table, runner.manifest(table))
     share = numbered.largest / numbered.tally.pixels if numbered.count else None
     return NumberedLayer(stored, numbered.count, numbered.tally, open_chunks, share), hierarchy
 

@@ -130,13 +130,16 @@ class StageRunner:
         self.seconds[stage] = self.seconds.get(stage, 0) + time.perf_counter() - started
 
     @contextmanager
-    def beside(self, stages: Callable[["StageRunner"], Value]) -> Iterator[Future[Value]]:
-        """Run some stages in a branch, while the block runs others. Neither may read what the other leaves."""
+    def beside(self, stages: Callable[["StageRunner"], Value], behind: int = 1) -> Iterator[Future[Value]]:
+        """Run some stages in a branch, while the block runs others. Neither may read what the other leaves.
+
+        The priority of their tasks is lower by `behind`.
+        """
         other, scratch = copy.copy(self), self.context.scratch
         other.context, other.files = replace(self.context, scratch=Scratch(scratch.root, dict(scratch.lineages))), {}
         before = set(scratch.lineages.items())
         with Branches() as branches:
-            yield (outcome := branches.start(partial(stages, other)))
+            yield (outcome := branches.start(partial(stages, other), behind))
         outcome.result()
         scratch.lineages.update(other.context.scratch.lineages.items() - before)
         self._lineage, self.files = _digest(f"{self._lineage} {other._lineage}".encode()), self.files | other.files

@@ -1,5 +1,7 @@
 """Which stages a config asks for, and their order. Each is imported only if it runs, to save start-up time."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from pipeline.config import Config
@@ -21,26 +23,27 @@ def run_stages(runner: StageRunner, config: Config) -> Findings:
 
         training = Training(runner, config)
         svm_over = training.over
-    layers, unfinished = numbered_layers(runner, config, {str(kmeans_over), str(svm_over)})
-    largest = layers[REGIONS.name].largest_share if layers else None
 
     def train(runner: StageRunner) -> "StoredModel | None":
-        return training.finish(runner, layers[svm_over].stored if svm_over in layers else None) if config.svm else None
+        return training.finish(runner, layers.get(str(svm_over))) if config.svm else None
 
     kmeans = svm = None
-    if config.kmeans and kmeans_over in layers:
-        from pipeline.stages.kmeans import cluster_rows
+    with numbered_layers(runner, config, {str(kmeans_over), str(svm_over)}) as (layers, unfinished):
+        if config.kmeans and kmeans_over in layers:
+            from pipeline.stages.kmeans import cluster_rows
 
-        with runner.beside(train) as trained:  # the one is the work of this process, and the other that of a worker
-            kmeans = cluster_rows(runner, config.kmeans, layers[kmeans_over].stored.parts, layers[kmeans_over].count)
-        model = trained.result()
-    else:
-        model = train(runner)
-    for name in unfinished:
-        from pipeline.stages.assign import assign
+            rows = layers[kmeans_over]
+            with runner.beside(train, behind=0) as trained:  # this process trains, while a worker fits the centres
+                kmeans = cluster_rows(runner, config.kmeans, rows.stored.parts, rows.count)
+            model = trained.result()
+        else:
+            model = train(runner)
+        for name in unfinished:
+            from pipeline.stages.assign import assign
 
-        asked = kmeans if kmeans_over == name else None, model if svm_over == name else None
-        svm = assign(runner, layers[name], *asked) or svm
+            asked = kmeans if kmeans_over == name else None, model if svm_over == name else None
+            svm = assign(runner, layers[name], *asked) or svm
+    largest = layers[REGIONS.name].largest_share if layers else None
     if config.kmeans and kmeans_over == "pixels":
         from pipeline.stages.kmeans import cluster_pixels
 
@@ -70,24 +73,30 @@ def run_stages(runner: StageRunner, config: Config) -> Findings:
     return found
 
 
+@contextmanager
 def numbered_layers(
     runner: StageRunner, config: Config, assigned: set[str]
-) -> tuple[dict[str, NumberedLayer], list[str]]:
-    """The regions and objects by name, and the names of those whose final table `assign` still has to write."""
+) -> Iterator[tuple[dict[str, NumberedLayer], list[str]]]:
+    """The regions and objects by name, and the names of those whose final table `assign` still has to write.
+
+    The files of the regions' layer are complete when the block ends.
+    """
+    if not (config.regions_from or runner.context.plan.region_spec):
+        yield {}, []
+        return
     is_final = REGIONS.name not in assigned
-    if config.regions_from:
-        from pipeline.stages.reuse import reuse_regions
+    with ExitStack() as writing:
+        if config.regions_from:
+            from pipeline.stages.reuse import reuse_regions
 
-        regions, hierarchy, is_final = reuse_regions(runner, config, is_final)
-    elif runner.context.plan.region_spec:
-        regions, hierarchy = make_regions(runner, config.output.filtered, is_final)
-    else:
-        return {}, []
-    layers, unfinished = {REGIONS.name: regions}, [] if is_final else [REGIONS.name]
-    if hierarchy and config.objects:
-        from pipeline.stages.objects import make_objects
+            regions, hierarchy, is_final = reuse_regions(runner, config, is_final)
+        else:
+            regions, hierarchy = make_regions(runner, config.output.filtered, is_final, writing)
+        layers, unfinished = {REGIONS.name: regions}, [] if is_final else [REGIONS.name]
+        if hierarchy and config.objects:
+            from pipeline.stages.objects import make_objects
 
-        is_final = OBJECTS.name not in assigned
-        layers[OBJECTS.name] = make_objects(runner, hierarchy, config.objects.scale, regions.open_chunks, is_final)
-        unfinished += [] if is_final else [OBJECTS.name]
-    return layers, unfinished
+            is_final = OBJECTS.name not in assigned
+            layers[OBJECTS.name] = make_objects(runner, hierarchy, config.objects.scale, regions.open_chunks, is_final)
+            unfinished += [] if is_final else [OBJECTS.name]
+        yield layers, unfinished

@@ -25,10 +25,9 @@ from pipeline.results.layers import CLASSES, MODEL
 from pipeline.results.manifest import OutputWriter, StoredFile
 from pipeline.results.omezarr import ReadBox
 from pipeline.results.record import SvmRecord
-from pipeline.results.segmentation import Segmentation
 from pipeline.results.tally import Tally
 from pipeline.stages.fitting import in_pieces
-from pipeline.stages.layers import assembler, paint
+from pipeline.stages.layers import NumberedLayer, assembler, labels_at, paint
 from pipeline.stages.runner import StageRunner, TaskContext
 
 _BLOCK_BYTES = {False: 2**25, True: 2**30}  # of the features that are made at once, by whether the device is a GPU
@@ -72,14 +71,14 @@ class Training:
         for name in config.instances.classes if config.instances else ():
             class_value(name, classes, values.tolist())
 
-    def finish(self, runner: StageRunner, regions: Segmentation | None) -> StoredModel:
+    def finish(self, runner: StageRunner, regions: NumberedLayer | None) -> StoredModel:
         """Leave model.npz in the result. `regions` are the run's regions or objects, if it is trained over those."""
         task = partial(self._write, regions=regions, executor=runner.executor)
         [facts], reused = runner.complete("train", task, 1, key="model", here=True)
         repeat_warnings(facts.get("warnings", ()) if reused else ())
         return StoredModel(StoredFile(runner.context.folder / MODEL, facts["files"][MODEL]))
 
-    def _write(self, context: TaskContext, _: int, regions: Segmentation | None, executor: Executor) -> None:
+    def _write(self, context: TaskContext, _: int, regions: NumberedLayer | None, executor: Executor) -> None:
         outputs = OutputWriter(context.folder)
         with tempfile.TemporaryDirectory(prefix="seamfree-") as folder, collected_warnings() as warnings:
             path = Path(self._given or Path(folder, MODEL))
@@ -88,10 +87,13 @@ class Training:
             outputs.write(context.folder / MODEL, path.read_bytes())
         context.scratch.write("model", 0, {}, files=outputs.written, warnings=warnings)
 
-    def _fit(self, context: TaskContext, regions: Segmentation | None, executor: Executor) -> Model:
+    def _fit(self, context: TaskContext, layer: NumberedLayer | None, executor: Executor) -> Model:
         from pipeline.learning import sample
 
-        plan = context.plan
+        plan, regions = context.plan, None
+        if layer:
+            find = partial(labels_at, context, open_chunks=layer.open_chunks)
+            regions = sample.Regions(layer.stored.parts, find, plan.chunks.cell)
         spec = FeatureSpec.of(self._config, context.source.open(), plan.scaling, plan.meanshift)
         features = sample.sample_features(self._sample, 0, context.source, spec, regions, executor)
         self._loading.join()
@@ -125,20 +127,23 @@ def _classify(context: TaskContext, index: int, stored: StoredModel) -> None:
     assert statistics and feature_map
     held = core.grow(statistics.halo) & whole
     pixels = context.source.open().read(held, backend.host_array)
+    consecutive = (np.diff(model.values) == 1).all()  # then a sum does for `take`, which is slow
 
     def classify(block: Box) -> np.ndarray:
-        valid = True if pixels.valid is None else pixels.valid[block.within(held).slices]
-        if not np.any(valid):
+        valid = None if pixels.valid is None else pixels.valid[block.within(held).slices]
+        if valid is not None and not valid.any():
             return np.zeros(block.shape, model.values.dtype)
         window = block.grow(statistics.halo) & whole
         inner = window.within(held).slices
-        values = backend.host_array(pixels.values[inner].shape, pixels.values.dtype)
-        values[:] = pixels.values[inner]
+        if not (values := pixels.values[inner]).flags.c_contiguous:
+            values = backend.host_array(values.shape, values.dtype)
+            values[:] = pixels.values[inner]
         near = Pixels(values, None if pixels.valid is None else np.ascontiguousarray(pixels.valid[inner]))
         with backend.stream():
             points = backend.pixel_features(backend.features(near, feature_map), block.within(window), statistics)
             winners = backend.predict(points, model.weights, np.dtype(spec.precision)).reshape(block.shape)
-        return model.values.take(winners) * valid
+        found = winners + model.values[0] if consecutive else model.values.take(winners)
+        return found if valid is None else found * valid
 
     classes, areas = np.empty(core.shape, model.values.dtype), np.zeros(len(model.values), np.int64)
     blocks = Grid(core.shape, _block(core.shape, spec, backend.device.memory is not None))

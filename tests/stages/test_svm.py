@@ -58,6 +58,12 @@ def test_regions_carry_their_class_in_the_table(trained):
     assert list(result.summary["svm"]["areas"].values()) == np.bincount(result.classes[:].ravel())[1:].tolist()
 
 
+def test_training_finds_the_regions_of_its_pixels_in_any_chunks(tmp_path, trained):
+    annotated(tmp_path)
+    result = classify(tmp_path, svm={"over": "regions"}, compute={"chunk": [17, 40]}, **SEGMENT)
+    assert (result.path / "model.npz").read_bytes() == (trained / "regions" / "model.npz").read_bytes()
+
+
 def test_chunks_blocks_and_masks_change_nothing(tmp_path, monkeypatch, device):
     rng = np.random.default_rng(0)
     stack = rng.integers(1, 1000, (18, 30, 40, 2)).astype(np.uint16)

@@ -23,8 +23,9 @@ def gather_points(runner: StageRunner, config: Config) -> Gathered:
     assert config.kmeans is not None
     if config.kmeans.over == "pixels":
         return runner.context, kmeans.pixel_points(runner), math.prod(runner.context.plan.image.shape)
-    layer = numbered_layers(runner, config, set())[0][config.kmeans.over]
-    return runner.context, kmeans.row_points(runner, config.kmeans, layer.stored.parts, layer.count), layer.count
+    with numbered_layers(runner, config, set()) as (layers, _):
+        layer = layers[config.kmeans.over]
+        return runner.context, kmeans.row_points(runner, config.kmeans, layer.stored.parts, layer.count), layer.count
 
 
 def fit_shared(runner: StageRunner, config: KMeansConfig, images: list[Gathered]) -> SharedCentres:
