@@ -18,6 +18,7 @@ from pipeline.base.jit import inline, jit
 # Weights are kept in 16 bits, since fresh memory costs more than the arithmetic. A heavier edge is weighed again.
 _HEAVY, _NO_EDGE = 2**16 - 2, 2**16 - 1
 _AHEAD = 12  # how many edges ahead a region is prefetched
+_A, _B, _NUMBER = range(3)  # the columns of a sorted edge: the regions at its ends, and its index in the links
 
 
 def find_links(filtered: np.ndarray, boxes: ChunkBoxes, meanshift: MeanShift) -> np.ndarray | None:
@@ -35,26 +36,29 @@ def find_links(filtered: np.ndarray, boxes: ChunkBoxes, meanshift: MeanShift) ->
         across = np.moveaxis(regions, axis, 0)
         on_rim[across[: inside.start[axis]]] = on_rim[across[inside.stop[axis] :]] = True
 
-    regions, weights = regions.reshape(-1), weights.reshape(-1)
+    regions, weights = regions.reshape(-1).view(np.uint32), weights.reshape(-1)
     strides = (shape[1] * shape[2], shape[2], 1)[-axes:]
     sizes = _sizes(regions, count)
-    edges = _list_edges(regions, weights, strides, sizes, meanshift.min_size)
-    _sort(edges, _exact_weights(edges, weights, filtered.reshape(len(filtered), -1), strides))
-    doubtful = _absorb(edges, regions, strides, sizes, on_rim, meanshift.min_size, links.reshape(-1))
+    numbers = np.empty(len(weights), np.uint32)  # NumPy asks for huge pages, which numba does not
+    numbers = numbers[: _list_edges(regions, weights, strides, sizes < meanshift.min_size, numbers)]
+    edges = np.zeros((len(numbers) + 2 * _AHEAD, 3), np.uint32)  # the last rows are only prefetched
+    heavy = edges[_sort_by_weight(numbers, regions, weights, strides, edges) : len(numbers)]
+    heavy[:] = heavy.take(_order(_exact_weights(heavy, filtered.reshape(len(filtered), -1), strides)), axis=0)
+    doubtful = _absorb(edges, sizes, on_rim, meanshift.min_size, links.reshape(-1))
     in_core = np.zeros(shape, bool)
     in_core[boxes.inner.slices] = True
     return None if in_core.reshape(-1)[doubtful // axes].any() else links
 
 
-def _sort(edges: np.ndarray, keys: np.ndarray) -> None:
-    """Sort the edges in place: by their weights in `keys`, which it overwrites, and then by number."""
+def _order(keys: np.ndarray) -> np.ndarray:
+    """The stable order of some keys, which it overwrites."""
     if keys.max(initial=0) >= 2**31:
-        edges[:] = edges[np.argsort(keys, kind="stable")]
-        return
+        return np.argsort(keys, kind="stable")
     keys <<= 32
-    keys |= edges
+    keys |= np.arange(len(keys))
     keys.sort()  # several times faster than an indirect sort
-    edges[:] = keys  # their low halves
+    keys &= 2**32 - 1
+    return keys
 
 
 def components(first_feature: np.ndarray, links: np.ndarray, box: Box) -> tuple[np.ndarray, int]:
@@ -144,46 +148,59 @@ def _tops_a_square(weights: np.ndarray, strides: tuple, pixel: int, axis: int) -
     """Whether an edge surely sorts last of the four around a square of pixels. The others then join its ends first."""
     axes = len(strides)
     edge = pixel * axes + axis
-    tops, is_exact = False, weights[edge] < _HEAVY
+    own = weights[np.uint64(edge)]
+    tops, is_exact = False, own < _HEAVY
     for across in range(axes):
         for side in (-1, 1):
             corner = pixel + min(side, 0) * strides[across]
-            if across != axis and corner >= 0 and weights[corner * axes + across] != _NO_EDGE:
+            if across != axis and corner >= 0 and weights[np.uint64(corner * axes + across)] != _NO_EDGE:
                 last = True
                 parallel = edge + side * strides[across] * axes
                 for other in (corner * axes + across, (corner + strides[axis]) * axes + across, parallel):
-                    last &= weights[np.uint64(other)] < weights[edge] + ((other < edge) & is_exact)
+                    last &= weights[np.uint64(other)] < own + ((other < edge) & is_exact)
                 tops |= last
     return tops
 
 
 @jit
-def _list_edges(
-    regions: np.ndarray, weights: np.ndarray, strides: tuple, sizes: np.ndarray, min_size: int
-) -> np.ndarray:
-    """The edges that may yet become links, in raster order."""
-    edges = np.empty(len(weights), np.uint32)
+def _list_edges(regions: np.ndarray, weights: np.ndarray, strides: tuple, is_small: np.ndarray, out: np.ndarray) -> int:
+    """List the edges that may yet become links, in raster order. Returns their count."""
     count = 0
     for pixel in range(len(regions)):
         for axis in range(len(strides)):
             edge = pixel * len(strides) + axis
-            if weights[edge] != _NO_EDGE:
-                a, b = regions[pixel], regions[pixel + strides[axis]]
-                matters = (a != b) & (min(sizes[a], sizes[b]) < min_size)
-                edges[count] = edge
-                count += matters & (not _tops_a_square(weights, strides, pixel, axis))
-    return edges[:count]
+            if weights[np.uint64(edge)] != _NO_EDGE:
+                a, b = regions[pixel], regions[np.uint64(pixel + strides[axis])]
+                out[np.uint64(count)] = edge
+                count += (a != b) & (is_small[a] | is_small[b]) & (not _tops_a_square(weights, strides, pixel, axis))
+    return count
 
 
 @jit
-def _exact_weights(edges: np.ndarray, weights: np.ndarray, features: np.ndarray, strides: tuple) -> np.ndarray:
-    exact = np.empty(len(edges), np.int64)
+def _sort_by_weight(
+    numbers: np.ndarray, regions: np.ndarray, weights: np.ndarray, strides: tuple, edges: np.ndarray
+) -> int:
+    """Fill `edges` by a counting sort. Returns where the heavy ones start, which it leaves in raster order."""
+    places, steps = np.zeros(_HEAVY + 2, np.uint32), np.array(strides)
+    for number in numbers:
+        places[np.uint64(weights[number] + 1)] += 1
+    for weight in range(_HEAVY):
+        places[weight + 1] += places[weight]
+    first_heavy = places[_HEAVY]
+    for number in numbers:
+        pixel, axis, at = np.uint32(number // len(strides)), np.uint32(number % len(strides)), places[weights[number]]
+        edges[at, _A], edges[at, _B] = regions[pixel], regions[np.uint32(pixel + steps[axis])]
+        edges[at, _NUMBER], places[weights[number]] = number, at + 1
+    return first_heavy
+
+
+@jit
+def _exact_weights(edges: np.ndarray, features: np.ndarray, strides: tuple) -> np.ndarray:
+    exact = np.zeros(len(edges), np.int64)
     for e in range(len(edges)):
-        exact[e] = weights[edges[e]]
-        if exact[e] == _HEAVY:
-            pixel, stride, exact[e] = edges[e] // len(strides), strides[edges[e] % len(strides)], 0
-            for c in range(len(features)):
-                exact[e] += (np.int64(features[c, pixel]) - features[c, pixel + stride]) ** 2
+        pixel, axis = divmod(np.int64(edges[e, _NUMBER]), len(strides))
+        for c in range(len(features)):
+            exact[e] += (np.int64(features[c, pixel]) - features[c, pixel + strides[axis]]) ** 2
     return exact
 
 
@@ -215,15 +232,7 @@ def _small_root(nodes: np.ndarray, region: int) -> int:
 
 
 @jit
-def _absorb(
-    edges: np.ndarray,
-    regions: np.ndarray,
-    strides: tuple,
-    sizes: np.ndarray,
-    on_rim: np.ndarray,
-    min_size: int,
-    links: np.ndarray,
-) -> np.ndarray:
+def _absorb(edges: np.ndarray, sizes: np.ndarray, on_rim: np.ndarray, min_size: int, links: np.ndarray) -> np.ndarray:
     """Link each edge that leaves a region which is still small. Returns those that left a small region on the rim.
 
     This is Kruskal's algorithm. Cache misses limit its speed, so each region is one int32, which is prefetched.
@@ -232,22 +241,18 @@ def _absorb(
     nodes = np.zeros(len(sizes), np.int32)
     for region in range(1, len(sizes)):
         nodes[region] = -(2 * sizes[region] + on_rim[region]) if sizes[region] < min_size else 0
-    ends, steps = np.zeros((len(edges) + 2 * _AHEAD, 2), np.uint32), np.array(strides)
-    for e in range(len(edges)):
-        pixel, axis = np.uint32(edges[e] // len(strides)), edges[e] % len(strides)
-        ends[e, 0], ends[e, 1] = regions[pixel], regions[np.uint32(pixel + steps[axis])]
     doubtful, count = np.empty(len(edges), np.uint32), 0
-    for e in range(len(edges)):
-        for side in range(2):
-            _prefetch(nodes, ends[e + 2 * _AHEAD, side])
-            _prefetch(nodes, max(nodes[ends[e + _AHEAD, side]], 0))
-        _prefetch(links, edges[min(e + _AHEAD, len(edges) - 1)])
-        a, b = _small_root(nodes, ends[e, 0]), _small_root(nodes, ends[e, 1])
+    for e in range(len(edges) - 2 * _AHEAD):
+        for end in (_A, _B):
+            _prefetch(nodes, edges[e + 2 * _AHEAD, end])
+            _prefetch(nodes, max(nodes[edges[e + _AHEAD, end]], 0))
+        _prefetch(links, edges[e + _AHEAD, _NUMBER])
+        a, b = _small_root(nodes, edges[e, _A]), _small_root(nodes, edges[e, _B])
         if a == b:
             continue
-        links[edges[e]] = 1
+        links[edges[e, _NUMBER]] = 1
         rim = (nodes[a] | nodes[b]) & 1
-        doubtful[count] = edges[e]
+        doubtful[count] = edges[e, _NUMBER]
         count += rim
         size = (-nodes[a] >> 1) + (-nodes[b] >> 1)
         if a == 0 or b == 0 or size >= min_size:
