@@ -17,6 +17,7 @@ from pipeline.algorithms.meanshift import NARROW_SPAN, MeanShift
 from pipeline.algorithms.rgb import to_rgb
 from pipeline.algorithms.sums import SumLayout
 from pipeline.backends import get_backend
+from pipeline.backends.cpu.filter import SHORT_SPAN
 from pipeline.backends.gpu.tiling import HALVES_SPAN, choose_tiling, fullest_window
 from pipeline.base.device import UnavailableError
 from pipeline.base.errors import UserError
@@ -246,7 +247,7 @@ def test_fullest_window_equals_a_count_by_hand(radii):
     assert fullest_window(MeanShift.from_radii(radii, 1, None, 1)) == fullest
 
 
-@pytest.mark.parametrize("span", [NARROW_SPAN, NARROW_SPAN + 1, 65_536, 2**26])
+@pytest.mark.parametrize("span", [SHORT_SPAN, SHORT_SPAN + 1, NARROW_SPAN, NARROW_SPAN + 1, 65_536, 2**26])
 def test_filter_on_both_sides_of_the_16_bit_feature_bound(backend, span):
     rng = np.random.default_rng(0)
     image = rng.integers(0, 60, (24, 24, 3)).astype(np.int32)

@@ -12,12 +12,15 @@ import numpy as np
 
 from pipeline.algorithms.backend import Features
 from pipeline.algorithms.features import MASKED
-from pipeline.algorithms.meanshift import MAX_ITERATIONS, NARROW_SPAN, SUBPIXELS, MeanShift
+from pipeline.algorithms.meanshift import MAX_ITERATIONS, RANGE_STEPS, SUBPIXELS, MeanShift
+from pipeline.backends.cpu.first_step import lines_of, sum_first_windows
 from pipeline.backends.cpu.step import FEATURES, LANES, MARK, X, Y, Z, centre_width, move, same, sum_window, window_of
 from pipeline.base.geometry import Box, Vec, vec
 from pipeline.base.idle_threads import parallel_for
 from pipeline.base.jit import inline, jit
 
+_HOLE = -RANGE_STEPS  # the first feature of a masked pixel; those of the others start at 0
+SHORT_SPAN = 2**15 - 1 + _HOLE  # the differences of features that lie no further apart fit 16 bits
 _BLOCKS = {2: (1, 32, 64), 3: (8, 16, 16)}  # by axes; the graph of a larger one would outgrow the CPU's cache
 _HASH_BITS = 14
 _NEXT = MARK  # once a centre is in the graph, this column holds the row of the next centre, or 0 where the path ends
@@ -30,19 +33,18 @@ def filter_features(features: Features, box: Box, meanshift: MeanShift) -> np.nd
     border = tuple(radius // SUBPIXELS + (radius > 1) for radius in meanshift.radii)
     padded = [length + 2 * margin for length, margin in zip(shape, border, strict=True)]
     padded[2] += LANES
-    narrow = features.highest - features.lowest <= NARROW_SPAN
-    image = np.zeros((channels, *padded), np.int16 if narrow else np.int32)
-    bias = (features.lowest + features.highest) // 2
-    hole = -(2 ** (8 * image.itemsize - 1))
-    image[0] = hole
+    bias = features.lowest
+    image = np.zeros((channels, *padded), np.int16 if features.highest - bias <= SHORT_SPAN else np.int32)
+    image[0] = _HOLE
     _pad(features.values, bias, border, image)
     out = np.empty((channels, *box.shape), np.int32)
     window, drift = window_of(meanshift, vec(padded), image.dtype), _drift_of(meanshift)
+    lines = lines_of(meanshift, vec(padded))
     block, start = _BLOCKS[meanshift.axes], box.shift(border).start
 
     def filter_row(row: tuple[int, int]) -> None:
         centres = np.zeros((8 * math.prod(block), centre_width(channels)), np.int32)
-        _filter_row(image, hole, bias, start, *row, block, window, drift, (0,) * channels, centres, out)
+        _filter_row(image, bias, start, *row, block, lines, window, drift, (0,) * channels, centres, out)
 
     parallel_for(filter_row, itertools.product(range(0, box.shape[0], block[0]), range(0, box.shape[1], block[1])))
     return out
@@ -70,12 +72,12 @@ def _pad(features: np.ndarray, bias: int, border: tuple, image: np.ndarray) -> N
 @jit
 def _filter_row(
     image: np.ndarray,
-    hole: int,
     bias: int,
     start: tuple,
     z: int,
     y: int,
     block: tuple,
+    lines: np.ndarray,
     window: tuple,
     drift: tuple,
     channels: tuple,
@@ -86,20 +88,21 @@ def _filter_row(
     for x in range(0, out.shape[3], block[2]):
         out_block = out[:, z : z + block[0], y : y + block[1], x : x + block[2]]
         corner = (start[0] + z, start[1] + y, start[2] + x)
-        count = _begin(image[:, corner[0] :, corner[1] :, corner[2] :], hole, channels, centres, out_block)
+        count = _begin(image[:, corner[0] :, corner[1] :, corner[2] :], channels, centres, out_block)
         origin = (corner[0] * image.shape[2] + corner[1]) * image.shape[3] + corner[2]
+        _sum_first(image, origin, lines, channels, centres, count)
         centres = _build(image, origin, window, channels, centres, count)
         _follow(centres, count, bias, drift, channels, out_block)
 
 
 @jit
-def _begin(pixels: np.ndarray, hole: int, channels: tuple, centres: np.ndarray, out: np.ndarray) -> int:
+def _begin(pixels: np.ndarray, channels: tuple, centres: np.ndarray, out: np.ndarray) -> int:
     """Start a path at each pixel that is not masked, and mark the others in `out`. Returns the number of paths."""
     count = 0
     for z in range(out.shape[1]):
         for y in range(out.shape[2]):
             for x in range(out.shape[3]):
-                if pixels[0, z, y, x] == hole:
+                if pixels[0, z, y, x] == _HOLE:
                     for c in range(len(channels)):
                         out[c, z, y, x] = MASKED if c == 0 else 0
                     continue
@@ -111,20 +114,35 @@ def _begin(pixels: np.ndarray, hole: int, channels: tuple, centres: np.ndarray, 
 
 
 @jit
+def _sum_first(
+    image: np.ndarray, origin: int, lines: np.ndarray, channels: tuple, centres: np.ndarray, count: int
+) -> None:
+    """Put the sums of the first `count` centres, which lie on pixels in raster order, in the rows after them."""
+    sums, first = np.empty((FEATURES + len(channels), LANES), np.int32), -LANES
+    for row in range(count):
+        at = (centres[row, Z] * image.shape[2] + centres[row, Y]) * image.shape[3] + centres[row, X] >> 4
+        if at >= first + LANES:
+            first = at
+            sum_first_windows(image, origin + first, lines, sums, channels)
+        for column in range(FEATURES + len(channels)):
+            centres[np.uint64(count + row), column] = sums[column, np.uint64(at - first)] << 4 * (column < MARK)
+
+
+@jit
 def _build(
     image: np.ndarray, origin: int, window: tuple, channels: tuple, centres: np.ndarray, count: int
 ) -> np.ndarray:
-    """Build the paths from the first `count` centres, one step at a time. Returns `centres`, or a longer copy."""
+    """Build the paths from the first `count` centres, whose sums follow them. Returns `centres`, or a longer copy."""
     moving = np.empty(count, np.uint32)
     for row in range(count):
         moving[row], centres[row, _NEXT] = row, count + row
     seen = np.zeros(2**_HASH_BITS, np.uint32)  # the last row with each hash; a collision only repeats a step
     stop = count
-    for _ in range(MAX_ITERATIONS):
+    for step in range(MAX_ITERATIONS):
         first, stop = stop, stop + count
         if stop > len(centres):
             centres = _doubled(centres)
-        for i in range(count):
+        for i in range(count if step else 0):
             sum_window(image, origin, window, centres, moving[i], first + i, channels)
         for i in range(count):  # in a loop of their own, the divisions overlap in the CPU's pipeline
             move(centres, moving[i], first + i, channels)

@@ -1,8 +1,10 @@
 """One mean-shift step, as LLVM vector code. A window is read in strips that are 16 pixels wide."""
 
 import itertools
+import math
+from collections.abc import Callable
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -11,16 +13,15 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from pipeline.algorithms.meanshift import CONVERGED, RANGE_STEPS, SUBPIXELS, MeanShift
-from pipeline.backends.cpu.vectors import INT, LONG, Lanes, repeat, spread, words_of
+from pipeline.backends.cpu.vectors import INT, LONG, Lanes, item, repeat, spread
 from pipeline.base.geometry import Vec, ceil_div
 from pipeline.base.limits import MAX_RADIUS
 
 LANES = 16
 MAX_ROWS = 32  # 16 lanes of 32 differences under 64 sum to less than 2**15
 Z, Y, X, MARK, FEATURES = range(5)  # a centre's columns, all int32; its position is in 1/16 pixel
-_COUNT_BITS = 6  # a lane's tally holds its count of pixels, and above these bits the sum of their rows
 _GROUP = LANES // 2  # the columns in one vector
-_AT, _HALF_AT, _ROWS = range(3, 6)  # a strip's columns, after its offset from the window's corner
+_ROWS = 3  # a strip's last column; the others say where it starts in the image, the reaches and the picks
 
 
 def centre_width(channels: int) -> int:
@@ -28,27 +29,48 @@ def centre_width(channels: int) -> int:
     return _GROUP * ceil_div(FEATURES + channels, _GROUP)
 
 
-def window_of(meanshift: MeanShift, shape: Vec, dtype: np.dtype) -> tuple[Vec, np.ndarray, np.ndarray, np.ndarray]:
-    """What `sum_window` needs in an image of one shape and type: the radii, the strips, the half lengths along x, and
-    what a pixel in each row of a strip adds to its lane's tally.
+class Window(NamedTuple):
+    """What `sum_window` needs in an image of one shape and type. Tables spare its vectors the test of the ellipsoid.
 
-    The half lengths are indexed by the signed offsets along z and y, plus their radii.
+    A window starts at the first pixel past its centre minus the radii. That point's *phase* is its place in its pixel.
     """
+
+    steps: Vec  # in the image, to the next channel, plane and row
+    radii: np.ndarray  # as a centre's first group of columns
+    offsets: np.ndarray  # the same, of the start of each strip's last row from the centre, at the phase 0
+    strips: np.ndarray
+    reaches: np.ndarray  # half a row's length plus 1, by how far it lies before the last row along z and y
+    picks: np.ndarray  # where a row's `limits` start: by the strip's place along x, the phase, and the row's reach
+    limits: np.ndarray  # for each stretch of lanes: RANGE_STEPS in it, and 0 in the others
+
+
+def window_of(meanshift: MeanShift, shape: Vec, dtype: np.dtype) -> Window:
+    """The window of some settings."""
     radii, spans = meanshift.radii, meanshift.spans
-    offsets = (np.minimum(abs(np.arange(SUBPIXELS * spans[a] + 1) - radii[a]), radii[a]) for a in (Z, Y))
-    half = meanshift.half_lengths(X)[np.ix_(*offsets)]
-    starts = itertools.product(range(spans[Z]), range(0, spans[Y], MAX_ROWS), range(0, spans[X], LANES))
-    strips = [
-        (
-            *(SUBPIXELS * offset for offset in (z, y, x)),
-            (z * shape[Y] + y) * shape[X] + x,
-            SUBPIXELS * (z * half.shape[1] + y),
-            min(MAX_ROWS, spans[Y] - y),
-        )
-        for z, y, x in starts
-    ]
-    tallies = 1 + (np.arange(MAX_ROWS) << _COUNT_BITS)
-    return radii, np.array(strips, np.int64), words_of(half, dtype), words_of(tallies, dtype)
+    away = (np.minimum(abs(np.arange(SUBPIXELS * spans[a], 0, -1) - radii[a]), radii[a]) for a in (Z, Y))
+    reaches = meanshift.half_lengths(X)[np.ix_(*away)] + 1
+    x, phase, half = np.ogrid[0 : spans[X] : LANES, :SUBPIXELS, -1 : radii[X] + 1]
+    left = SUBPIXELS * (x + 1) - phase - radii[X]
+    first, stop = (np.clip(end, 0, LANES) for end in (-((half + left) // SUBPIXELS), (half - left) // SUBPIXELS + 1))
+    picks = (first * (LANES + 1) + stop) * LANES
+    first, stop, lane = np.ogrid[: LANES + 1, : LANES + 1, :LANES]
+    limits = np.where((first <= lane) & (lane < stop), RANGE_STEPS, 0)
+
+    z, y, x = np.mgrid[: spans[Z], : spans[Y] : MAX_ROWS, : spans[X] : LANES].reshape(3, -1)
+    rows = np.minimum(spans[Y] - y, MAX_ROWS)
+    pixel_at = ((z + 1) * shape[Y] + y + 1) * shape[X] + x + 1
+    reach_at = SUBPIXELS * ((spans[Z] - 1 - z) * reaches.shape[1] + spans[Y] - 1 - y)
+    grouped = np.zeros((1 + len(rows), _GROUP), np.int32)
+    grouped[:, :MARK] = radii, *(SUBPIXELS * np.column_stack([z + 1, y + rows, x + 1]) - radii)
+    return Window(
+        (math.prod(shape), shape[Y] * shape[X], shape[X]),
+        grouped[0],
+        grouped[1:],
+        np.column_stack([pixel_at, reach_at, x // LANES * picks[0].size, rows]),
+        np.ascontiguousarray(reaches, np.uint16),
+        picks.astype(np.uint16),
+        limits.astype(dtype),
+    )
 
 
 @intrinsic
@@ -57,21 +79,21 @@ def sum_window(
 ) -> Any:
     """Put in `centres[new]` the sums of the window of `centres[old]`, each pixel minus that centre. MARK is the count.
 
-    image      (channel, z, y, x) of int16 or int32, which holds every strip in full
+    image      (channel, z, y, x) of int16 or int32, which holds every strip in full; no difference may wrap
     origin     the flat index of the pixel from which the centres' positions count
     centres    rows that are `centre_width` long, and 0 past their features
     channels   a tuple as long as the channels, which makes their number a constant
     """
 
     def generate(context: Any, builder: ir.IRBuilder, _: Any, arguments: Any) -> None:
-        radii, *tables = cgutils.unpack_tuple(builder, arguments[2])
-        kinds = zip((image, *window[1:]), (arguments[0], *tables), strict=True)
-        pixels, strips, half, tallies = (context.make_array(kind)(context, builder, value) for kind, value in kinds)
+        steps, *tables = cgutils.unpack_tuple(builder, arguments[2])
+        kinds = zip((image, *window.types[1:]), (arguments[0], *tables), strict=True)
+        pixels, *arrays = (context.make_array(kind)(context, builder, value) for kind, value in kinds)
         old, new = _rows(context, builder, centres, arguments[3:])
         lanes = Lanes(builder, image.dtype.bitwidth, LANES)
-        features = [lanes.splat(_item(builder, old[0], FEATURES + c)) for c in range(len(channels))]
-        radii = cgutils.unpack_tuple(builder, radii)
-        totals = _sum_strips(lanes, pixels, arguments[1], radii, strips, half, tallies, old[0], features)
+        features = [lanes.splat(item(builder, old[0], FEATURES + c)) for c in range(len(channels))]
+        unpacked = Window(cgutils.unpack_tuple(builder, steps), *arrays)
+        totals = _sum_strips(lanes, builder.gep(pixels.data, [arguments[1]]), unpacked, old[0], features)
         for total, address in zip(totals, new, strict=True):
             Lanes(builder, 32, _GROUP).store(total, address)
 
@@ -86,95 +108,90 @@ def _rows(context: Any, builder: ir.IRBuilder, centres: Any, arguments: Any) -> 
     return [[builder.gep(first, [LONG(column)]) for column in range(0, width, _GROUP)] for first in firsts]
 
 
-def _item(builder: ir.IRBuilder, row: ir.Value, column: int) -> ir.Value:
-    return builder.load(builder.gep(row, [LONG(column)]))
-
-
 def _sum_strips(
-    lanes: Lanes,
-    pixels: Any,
-    origin: ir.Value,
-    radii: list[ir.Value],
-    strips: Any,
-    half: Any,
-    tallies: Any,
-    centre: ir.Value,
-    features: list[ir.Value],
+    lanes: Lanes, pixels: ir.Value, window: Any, centre: ir.Value, features: list[ir.Value]
 ) -> list[ir.Value]:
-    """The sums over all strips of a centre's window, as one vector for each group of columns."""
-    builder = lanes.builder
-    columns, (_, depth, height, width) = Lanes(builder, 32, _GROUP), cgutils.unpack_tuple(builder, pixels.shape)
-    volume = builder.mul(depth, builder.mul(height, width))
+    """The sums over all strips of a centre's window, as one vector for each group of columns.
 
-    # The window's corner is the first pixel past the centre minus the radii. It is past it by `excess`, 1 to 16.
-    edges = [builder.sub(builder.sext(_item(builder, centre, axis), LONG), radii[axis]) for axis in (Z, Y, X)]
-    z, y, x = (builder.add(builder.ashr(edge, LONG(4)), LONG(1)) for edge in edges)
-    excess = [builder.sub(LONG(SUBPIXELS), builder.and_(edge, LONG(SUBPIXELS - 1))) for edge in edges]
-    corner = builder.add(builder.add(origin, x), builder.mul(builder.add(builder.mul(z, height), y), width))
-    half_at = builder.add(builder.mul(excess[Z], builder.extract_value(half.shape, 1)), excess[Y])
+    `pixels` is the address of the pixel from which the centre's position counts.
+    """
+    builder, (channel_step, plane_step, row_step) = lanes.builder, window.steps
+    columns = Lanes(builder, 32, _GROUP)
+    phases = builder.and_(builder.sub(columns.load(centre), columns.load(window.radii.data)), columns.of([15] * 3))
+    edges = [builder.sub(item(builder, centre, axis), item(builder, window.radii.data, axis)) for axis in (Z, Y, X)]
+    z, y, x = (builder.ashr(builder.sext(edge, LONG), LONG(4)) for edge in edges)
+    phase = [builder.zext(builder.and_(edge, INT(15)), LONG) for edge in edges]
+    reach_at = builder.add(builder.mul(phase[Z], builder.extract_value(window.reaches.shape, 1)), phase[Y])
+    starts = (
+        builder.gep(pixels, [builder.add(builder.add(builder.mul(z, plane_step), builder.mul(y, row_step)), x)]),
+        builder.gep(window.reaches.data, [reach_at]),
+        builder.gep(window.picks.data, [builder.mul(phase[X], builder.extract_value(window.picks.shape, 2))]),
+    )
 
     totals = [cgutils.alloca_once_value(builder, columns.all(0)) for _ in range(0, centre_width(len(features)), _GROUP)]
-    with repeat(builder, builder.extract_value(strips.shape, 0)) as number:
-        strip = builder.gep(strips.data, [builder.mul(number, LONG(_ROWS + 1))])
-        offsets = [builder.add(builder.sub(excess[a], radii[a]), _item(builder, strip, a)) for a in (Z, Y, X)]
-        first = builder.gep(pixels.data, [builder.add(corner, _item(builder, strip, _AT))])
-        planes = [builder.gep(first, [builder.mul(volume, LONG(c))]) for c in range(len(features))]
-        reaches = builder.gep(half.data, [builder.add(half_at, _item(builder, strip, _HALF_AT))])
-        sums = _sum_strip(
-            lanes, planes, width, _item(builder, strip, _ROWS), offsets[X], reaches, tallies.data, features
-        )
+    with repeat(builder, builder.extract_value(window.strips.shape, 0)) as number:
+        strip = builder.gep(window.strips.data, [builder.mul(number, LONG(_ROWS + 1))])
+        first, reaches, picks = (builder.gep(start, [item(builder, strip, at)]) for at, start in enumerate(starts))
+
+        def limit(row: ir.Value) -> ir.Value:
+            reach = builder.zext(builder.load(builder.gep(reaches, [builder.mul(row, LONG(-SUBPIXELS))])), LONG)
+            pick = builder.zext(builder.load(builder.gep(picks, [reach])), LONG)
+            return lanes.load(builder.gep(window.limits.data, [pick]))
+
+        planes = [builder.gep(first, [builder.mul(channel_step, LONG(c))]) for c in range(len(features))]
+        down, counts, *differences = sum_rows(lanes, planes, row_step, item(builder, strip, _ROWS), limit, features)
+        sums = [lanes.all(0), down, builder.mul(counts, lanes.of(range(LANES))), counts, *differences]
         groups = [lanes.totals(sums[start : start + _GROUP]) for start in range(0, len(sums), _GROUP)]
-        counts = columns.shuffle(groups[0], groups[0], [MARK] * _GROUP)
-        groups[0] = builder.shl(groups[0], columns.of([4, 4, 4]))
-        groups[0] = builder.add(groups[0], builder.mul(counts, columns.pack(offsets)))
+        offsets = builder.sub(
+            columns.load(builder.gep(window.offsets.data, [builder.mul(number, LONG(_GROUP))])), phases
+        )
+        moved = builder.mul(columns.shuffle(groups[0], groups[0], [MARK] * _GROUP), offsets)
+        groups[0] = builder.add(builder.shl(groups[0], columns.of([4] * 3)), moved)
         for total, group in zip(totals, groups, strict=True):
             builder.store(builder.add(builder.load(total), group), total)
     return [builder.load(total) for total in totals]
 
 
-def _sum_strip(
+def sum_rows(
     lanes: Lanes,
     planes: list[ir.Value],
-    width: ir.Value,
+    step: ir.Value,
     rows: ir.Value,
-    dx: ir.Value,
-    reaches: ir.Value,
-    tallies: ir.Value,
+    limit: Callable[[ir.Value], ir.Value],
     features: list[ir.Value],
 ) -> list[ir.Value]:
-    """For each column of a centre, the sums by lane of a strip's pixels in the window. Positions are in the strip.
+    """By lane, sums over the pixels in range: their offsets from the last row, their count, and their differences.
 
-    `planes` are the addresses of its first pixel, by channel, and `dx` is that pixel's offset from the centre.
+    `planes` are the addresses of the first row, by channel, and the others follow at intervals of `step`. `limit`
+    gives for a row RANGE_STEPS in the lanes that count, and 0 in the others.
     """
     builder = lanes.builder
-    across = lanes.abs(builder.add(lanes.splat(dx), lanes.of(range(0, SUBPIXELS * LANES, SUBPIXELS))))
-    tally, *sums = (cgutils.alloca_once_value(builder, lanes.all(0)) for _ in range(1 + len(features)))
-    with repeat(builder, rows) as y:
-        reach = lanes.repeated(builder.gep(reaches, [builder.mul(y, LONG(SUBPIXELS))]))
-        row = [lanes.load(builder.gep(plane, [builder.mul(y, width)])) for plane in planes]
+    offsets, counts, *sums = (cgutils.alloca_once_value(builder, lanes.all(0)) for _ in range(2 + len(features)))
+    with repeat(builder, rows) as number:
+        row = [lanes.load(builder.gep(plane, [builder.mul(number, step)])) for plane in planes]
         differences = [builder.sub(pixel, feature) for feature, pixel in zip(features, row, strict=True)]
-        inside = _in_range(lanes, differences, builder.icmp_signed("<=", across, reach))
-        terms = lanes.repeated(builder.gep(tallies, [y])), *differences
-        for total, term in zip((tally, *sums), terms, strict=True):
+        inside = builder.icmp_signed("<", _remoteness(lanes, differences), limit(number))
+        builder.store(builder.sub(builder.load(offsets), builder.load(counts)), offsets)
+        for total, term in zip((counts, *sums), (lanes.all(1), *differences), strict=True):
             builder.store(builder.add(builder.load(total), builder.select(inside, term, lanes.all(0))), total)
-
-    counts = builder.and_(builder.load(tally), lanes.all(2**_COUNT_BITS - 1))
-    down = builder.lshr(builder.load(tally), lanes.all(_COUNT_BITS))
-    return [lanes.all(0), down, builder.mul(counts, lanes.of(range(LANES))), counts, *map(builder.load, sums)]
+    return list(map(builder.load, (offsets, counts, *sums)))
 
 
-def _in_range(lanes: Lanes, differences: list[ir.Value], among: ir.Value) -> ir.Value:
-    """Which of some lanes are within the range radius. The squares overflow only where one channel alone is past it."""
-    builder, sizes = lanes.builder, [lanes.abs(difference) for difference in differences]
-    near = builder.and_(among, builder.icmp_unsigned("<", reduce(builder.or_, sizes), lanes.all(RANGE_STEPS)))
-    if len(sizes) == 1:
-        return near
+def _remoteness(lanes: Lanes, differences: list[ir.Value]) -> ir.Value:
+    """A number that is not negative, and is under RANGE_STEPS just for the lanes that are within the range radius.
+
+    The squares overflow only where one channel alone is past that radius.
+    """
+    builder = lanes.builder
+    largest = reduce(builder.or_, map(lanes.abs, differences))
+    if len(differences) == 1:
+        return largest
     distance = lanes.all(0)
-    for c, size in enumerate(sizes):
-        if c and c % 6 == 0:
+    for c, difference in enumerate(differences):
+        if c and c % 15 == 0:
             distance = lanes.at_most(distance, RANGE_STEPS**2)
-        distance = builder.add(distance, builder.mul(size, size))
-    return builder.and_(near, builder.icmp_signed("<", distance, lanes.all(RANGE_STEPS**2)))
+        distance = builder.add(distance, builder.mul(difference, difference))
+    return builder.or_(largest, builder.lshr(distance, lanes.all(RANGE_STEPS.bit_length() - 1)))
 
 
 @intrinsic

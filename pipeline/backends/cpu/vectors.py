@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import reduce
 
-import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
@@ -20,9 +19,9 @@ def spread(builder: ir.IRBuilder, value: ir.Value, count: int) -> ir.Value:
     return builder.shuffle_vector(first, first, ir.VectorType(INT, count)(None))
 
 
-def words_of(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Each value, repeated in lanes of `dtype` to fill 32 bits. A CPU broadcasts those as it loads them, at no cost."""
-    return np.repeat(values.astype(dtype), 4 // dtype.itemsize, axis=-1).view(np.int32)
+def item(builder: ir.IRBuilder, row: ir.Value, column: int) -> ir.Value:
+    """A value of the row at an address."""
+    return builder.load(builder.gep(row, [LONG(column)]))
 
 
 class Lanes:
@@ -53,20 +52,8 @@ class Lanes:
         """A vector with a run-time value in every lane."""
         return spread(self.builder, self.resize(value), self.count)
 
-    def pack(self, values: list[ir.Value]) -> ir.Value:
-        """A vector of run-time values, padded with zeros."""
-        packed = self.all(0)
-        for lane, value in enumerate(values):
-            packed = self.builder.insert_element(packed, self.resize(value), INT(lane))
-        return packed
-
     def load(self, address: ir.Value) -> ir.Value:
         return self.builder.load(self.builder.bitcast(address, self.vector.as_pointer()), align=2)
-
-    def repeated(self, address: ir.Value) -> ir.Value:
-        """A vector with a value of `words_of` in every lane."""
-        words = spread(self.builder, self.builder.load(address), self.count * self.element.width // INT.width)
-        return self.builder.bitcast(words, self.vector)
 
     def store(self, value: ir.Value, address: ir.Value) -> None:
         self.builder.store(value, self.builder.bitcast(address, self.vector.as_pointer()), align=2)
