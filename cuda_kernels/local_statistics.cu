@@ -1,22 +1,31 @@
 // The mean and the standard deviation of one channel in a box around each pixel, from exact sums.
-// `sums` has three planes: the count of pixels that are not masked, their features, and the squares of those.
+// `sums` has up to three `planes`: the count of pixels that are not masked, their features, and the squares of those.
 
-KERNEL start_sums(GLOBAL const int* RESTRICT features, int count, int channel, GLOBAL i64* RESTRICT sums) {
+KERNEL start_sums(GLOBAL const int* RESTRICT features, int count, int channel, int planes, GLOBAL i64* RESTRICT sums) {
     int p = ITEM;
     if (p >= count) return;
     bool valid = features[p] != MASKED;
     i64 value = valid ? features[(i64)channel * count + p] : 0;
-    sums[p] = valid, sums[count + p] = value, sums[2 * count + p] = value * value;
+    sums[p] = valid, sums[count + p] = value;
+    if (planes == 3) sums[2 * count + p] = value * value;
 }
 
-KERNEL sum_along(GLOBAL const i64* RESTRICT sums, int items, int length, int stride, int radius,
+// Sum along the middle axis of `shape`. A thread keeps a running sum over a stretch of it; `stretches` counts those.
+KERNEL sum_along(GLOBAL const i64* RESTRICT sums, Vec shape, Vec stretches, int stretch, int radius,
                  GLOBAL i64* RESTRICT wider) {
-    int p = ITEM;
-    if (p >= items) return;
-    int at = p / stride % length;
+    if (ITEM >= volume(stretches)) return;
+    const Vec place = unravel(ITEM, stretches);
+    const int first = place.y * stretch, stop = min(first + stretch, shape.y);
+    const int line = ravel(vec(place.z, 0, place.x), shape);
     i64 total = 0;
-    for (int step = -min(radius, at); step <= min(radius, length - 1 - at); step++) total += sums[p + step * stride];
-    wider[p] = total;
+    for (int at = max(first - radius, 0); at <= min(first + radius, shape.y - 1); at++)
+        total += sums[line + at * shape.x];
+    wider[line + first * shape.x] = total;
+    for (int at = first + 1; at < stop; at++) {
+        if (at + radius < shape.y) total += sums[line + (at + radius) * shape.x];
+        if (at > radius) total -= sums[line + (at - radius - 1) * shape.x];
+        wider[line + at * shape.x] = total;
+    }
 }
 
 // Relative to the pixel's own feature the sums are small, so float32 loses little. A row below 0 is not wanted.
@@ -30,7 +39,8 @@ KERNEL write_moments(GLOBAL const int* RESTRICT features, GLOBAL const i64* REST
         i64 rest = total - size * own;
         float shift = (float)rest / (float)size;
         mean = (float)own + shift;
-        variance = (float)(sums[2 * count + p] - own * (total + rest)) / (float)size - shift * shift;
+        if (std_row >= 0)
+            variance = (float)(sums[2 * count + p] - own * (total + rest)) / (float)size - shift * shift;
     }
     if (mean_row >= 0) out[(i64)mean_row * volume(shape) + ITEM] = mean;
     if (std_row >= 0) out[(i64)std_row * volume(shape) + ITEM] = sqrt(fmax(variance, 0.0f));

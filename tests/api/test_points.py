@@ -166,13 +166,13 @@ def test_tallies_are_exact(backend, features, weighted):
 
 def test_local_means_and_standard_deviations_match_numpy(backend):
     rng = np.random.default_rng(0)
-    values, valid = rng.integers(60000, 60010, (4, 9, 11, 2)).astype(np.uint16), rng.random((4, 9, 11)) > 0.2
+    values, valid = rng.integers(60000, 60010, (4, 37, 11, 2)).astype(np.uint16), rng.random((4, 37, 11)) > 0.2
     boxes = (
         Neighbourhood((0, 0, 0), True, False),
         Neighbourhood((1, 2, 12), True, True),
         Neighbourhood((0, 1, 1), False, True),
     )
-    box = Box((1, 0, 2), (4, 7, 11))
+    box = Box((1, 0, 2), (4, 35, 11))
     with backend.stream():
         features = backend.features(Pixels(values, valid), FeatureMap("raw", 2, 256, 2**26))
         ours = backend.to_host(backend.pixel_features(features, box, LocalStatistics(2, boxes)))

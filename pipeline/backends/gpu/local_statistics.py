@@ -8,7 +8,9 @@ from pipeline.algorithms.backend import Features
 from pipeline.algorithms.local_statistics import LocalStatistics
 from pipeline.backends.gpu.arguments import Buffer
 from pipeline.backends.gpu.runtime import Runtime
-from pipeline.base.geometry import Box
+from pipeline.base.geometry import Box, ceil_div
+
+_STRETCH = 16  # pixels along y or z that a thread sums; along x, neighbouring threads must read neighbouring pixels
 
 
 def pixel_features(runtime: Runtime, features: Features, box: Box, statistics: LocalStatistics) -> Buffer:
@@ -19,11 +21,17 @@ def pixel_features(runtime: Runtime, features: Features, box: Box, statistics: L
     sums, wider = runtime.empty((3, count), np.int64), runtime.empty((3, count), np.int64)
     out = runtime.empty((statistics.features, box.size), np.float32)
     for radii, channel, mean_row, std_row in statistics.rows():
-        runtime.launch(program, "start_sums", count, features=values, count=count, channel=channel, sums=sums)
+        planes = 2 + (std_row >= 0)
+        runtime.launch(
+            program, "start_sums", count, features=values, count=count, channel=channel, planes=planes, sums=sums
+        )
         for axis, radius in enumerate(radii):
             if radius:
-                line = {"length": window[axis], "stride": math.prod(window[axis + 1 :]), "radius": radius}
-                runtime.launch(program, "sum_along", 3 * count, sums=sums, items=3 * count, **line, wider=wider)
+                shape = planes * math.prod(window[:axis]), window[axis], math.prod(window[axis + 1 :])
+                stretch = 1 if axis == 2 else _STRETCH
+                stretches = shape[0], ceil_div(shape[1], stretch), shape[2]
+                line = {"shape": shape, "stretches": stretches, "stretch": stretch, "radius": radius}
+                runtime.launch(program, "sum_along", math.prod(stretches), sums=sums, **line, wider=wider)
                 sums, wider = wider, sums
         source = {"features": values, "sums": sums, "window": window, "channel": channel}
         target = {"start": box.start, "shape": box.shape, "mean_row": mean_row, "std_row": std_row, "out": out}
