@@ -56,6 +56,10 @@ def run_image(
 
     `started` is when the run began, by `perf_counter`. `warnings` is the list that collects those of the run.
     """
+    if config.svm and config.svm.annotations and config.svm.over == "pixels":
+        from pipeline.stages.svm import load_training_early
+
+        load_training_early()  # the workers have nothing to do until there is a model
     hardware = executor.hardware(config.compute.device)
     log.info(describe_device(hardware))
     planning = time.perf_counter()

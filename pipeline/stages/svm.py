@@ -48,6 +48,19 @@ class StoredModel:
             raise
 
 
+def load_training_early() -> None:
+    """Begin the imports of training before the sample is drawn."""
+    for module in ("pipeline.learning.sample", "scipy.ndimage"):  # two threads must not import SciPy at once
+        import_module(module)
+    _load_fitting()
+
+
+def _load_fitting() -> threading.Thread:
+    """Import scikit-learn, which takes seconds, on a thread."""
+    (thread := threading.Thread(target=import_module, args=["pipeline.learning.fit"])).start()
+    return thread
+
+
 class Training:
     """How a run comes by its model. The annotations are read at once, so that an error shows before mean shift runs."""
 
@@ -59,14 +72,13 @@ class Training:
             model = Model.load(self._given)
             self.over, classes, values = model.spec.over, model.classes, model.values
         else:
-            from pipeline.learning import sample  # these load shapely and SciPy
+            from pipeline.learning import sample  # these load shapely
             from pipeline.learning.annotations import Annotations
 
             with runner.timed("train"):
                 annotations = Annotations(config, runner.context.source)
                 self._sample = sample.draw_sample([annotations], config.svm, runner.executor)
-            self._loading = threading.Thread(target=import_module, args=["pipeline.learning.fit"])  # while tasks run
-            self._loading.start()
+            self._loading = _load_fitting()  # while tasks run
             self.over, classes, values = config.svm.over, self._sample.classes, self._sample.values
         for name in config.instances.classes if config.instances else ():
             class_value(name, classes, values.tolist())
