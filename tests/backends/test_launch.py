@@ -74,12 +74,12 @@ def test_names_are_checked_on_every_launch():
 @pytest.mark.parametrize("kind", ["opencl", "cuda"])
 def test_a_runtime_checks_a_launch_and_takes_its_arguments_in_any_order(kind):
     runtime = open_backend(kind).runtime
-    program = runtime.program("local_statistics.cu")
+    program, line = runtime.program("local_statistics.cu"), {"stretch": 2, "stretches": (1, 3, 1), "shape": (1, 5, 1)}
     with runtime.stream():
         sums, wider = runtime.upload(np.arange(5)), runtime.zeros(5, np.int64)
         with pytest.raises(TypeError, match=r"no kernel sum_across in local_statistics\.cu"):
             runtime.launch(program, "sum_across", 5)
         with pytest.raises(TypeError, match="sum_along: radius is missing"):
-            runtime.launch(program, "sum_along", 5, wider=wider, stride=1, length=5, items=5, sums=sums)
-        runtime.launch(program, "sum_along", 5, wider=wider, radius=1, stride=1, length=5, items=5, sums=sums)
+            runtime.launch(program, "sum_along", 3, wider=wider, **line, sums=sums)
+        runtime.launch(program, "sum_along", 3, wider=wider, radius=1, **line, sums=sums)
         assert runtime.download(wider).tolist() == [1, 3, 6, 9, 7]
