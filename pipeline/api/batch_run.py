@@ -51,7 +51,7 @@ class BatchRun:
             self._run_until_started(config)
             if self._left and self._gains_by_tasks(config):
                 self._run_small()
-            if len(self._left) > 1 and self._gains_by_overlap(config):
+            if self._gains_by_overlap(config):
                 self._run_at_once()
             for number in self._left:
                 batch.add(*self._run_input(number, self._cluster))
@@ -65,11 +65,11 @@ class BatchRun:
         return nullcontext(self._executors[0])
 
     def _run_until_started(self, config: Config) -> None:
-        """Run inputs in turn until one has started the cluster, which belongs to this thread."""
+        """Run inputs in turn until one has started the cluster, which belongs to this thread. That one may wait."""
 
         def cluster(pixels: int) -> AbstractContextManager[Executor]:
             started = self._cluster(pixels)
-            if pixels <= small_inputs.SMALL and self._gains_by_tasks(config):
+            if self._gains_by_overlap(config) or (pixels <= small_inputs.SMALL and self._gains_by_tasks(config)):
                 raise Postponed
             return started
 
@@ -90,8 +90,10 @@ class BatchRun:
 
     def _gains_by_overlap(self, config: Config) -> bool:
         """Whether to run several inputs at once. One input fills a CPU, and training on it fills this process."""
-        hardware, trains = self._executors[0].hardware(config.compute.device), config.svm and config.svm.annotations
-        return not trains and (hardware.device.kind != "cpu" or hardware.workers > 1)
+        if len(self._left) < 2 or (config.svm and config.svm.annotations):
+            return False
+        hardware = self._executors[0].hardware(config.compute.device)
+        return hardware.device.kind != "cpu" or hardware.workers > 1
 
     def _run_at_once(self) -> None:
         running: deque[Future[_Outcome]] = deque()

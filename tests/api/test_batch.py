@@ -68,12 +68,11 @@ def test_inputs_that_run_at_once_keep_their_own_results_and_warnings(tmp_path, c
     assert main(["run", config, *settings, "--output", str(tmp_path / "in turn")]) == 1
     assert "[d]" not in capsys.readouterr().err
 
-    meeting, run_image = threading.Barrier(3, timeout=60), image_run.run_image
+    meeting, run_image = threading.Barrier(4, timeout=60), image_run.run_image
 
-    def together(config, *rest):
-        if not config.output.path.endswith("=a"):
-            meeting.wait()
-        run_image(config, *rest)
+    def together(*arguments):
+        meeting.wait()
+        run_image(*arguments)
 
     monkeypatch.setattr(image_run, "run_image", together)
     assert main(["run", config, *settings, "--set", "compute.workers=2"]) == 1
