@@ -55,7 +55,7 @@ class Page:
         self._page.goto("about:blank")
         for event, listener in self._listeners.items():
             self._page.remove_listener(event, listener)
-        assert self._problems == []
+        assert not self._problems, [getattr(problem, "stack", problem) for problem in self._problems]
 
     def __getattr__(self, name):
         return getattr(self._page, name)

@@ -169,19 +169,21 @@ def test_a_batch_starts_from_its_list(page, served, tmp_path):
 
 def test_a_late_write_of_the_address_does_not_undo_a_move_to_another(page, results):
     page.open(*results["slide"])
-    address = page.evaluate(
-        """async () => {
-          const main = document.querySelector("script[type=module]").src;
-          const { remember } = await import(new URL("address.js?apart", main));
-          const [due, later] = [[], setTimeout];
-          window.setTimeout = (write) => due.push(write);
-          remember({ x: 1 });
-          window.setTimeout = later;
-          location.hash = "x=2";
-          due[0](); // before the page hears of the move
-          return location.hash;
-        }"""
-    )
+    with page.expect_event("load"):  # the move reloads the page, which must not reach into the next test
+        address = page.evaluate(
+            """async () => {
+              const main = document.querySelector("script[type=module]").src;
+              const { remember } = await import(new URL("address.js?apart", main));
+              const [due, later] = [[], setTimeout];
+              window.setTimeout = (write) => due.push(write);
+              remember({ x: 1 });
+              window.setTimeout = later;
+              location.hash = "x=2";
+              due[0](); // before the page hears of the move
+              return location.hash;
+            }"""
+        )
+    page.settle()
     assert address == "#x=2"
 
 
