@@ -3,6 +3,7 @@
 import csv
 import gc
 import threading
+import time
 from contextlib import nullcontext
 from functools import partial
 
@@ -172,7 +173,11 @@ def test_open_files_and_the_schedulers_tasks_do_not_pile_up(tmp_path, monkeypatc
     def watched(config, source, folder, executor, *rest):
         run_image(config, source, folder, executor, *rest)
         gc.collect()
-        seen.append((psutil.Process().num_fds(), len(executor.client.futures)))
+        counts = []
+        for _ in range(5):  # Dask's monitor may have waited for the collection with a file open
+            time.sleep(0.005)
+            counts.append(psutil.Process().num_fds())
+        seen.append((min(counts), len(executor.client.futures)))
 
     monkeypatch.setattr(image_run, "run_image", watched)
     assert len(pipeline.run(config).results) == 15
