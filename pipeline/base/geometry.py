@@ -34,6 +34,11 @@ class Box:
         """The box of a whole array."""
         return cls((0, 0, 0), vec(shape))
 
+    @classmethod
+    def around(cls, places: np.ndarray) -> "Box":
+        """The bounding box of some pixels, given as rows of z, y and x."""
+        return cls(vec(places.min(axis=0)), vec(places.max(axis=0) + 1))
+
     @property
     def shape(self) -> Vec:
         (z0, y0, x0), (z1, y1, x1) = self.start, self.stop

@@ -17,7 +17,7 @@ import numpy as np
 from pipeline.algorithms.sampling import priorities, raster_indices, round_robin
 from pipeline.backends import get_backend
 from pipeline.base.errors import UserError
-from pipeline.base.geometry import Box, Grid, Vec, vec
+from pipeline.base.geometry import Box, Grid, Vec
 from pipeline.cluster.executor import Executor, map_with_progress
 from pipeline.config.learning import SvmConfig
 from pipeline.learning.annotations import (
@@ -196,7 +196,7 @@ def _warn_of_mixed_regions(
 
 def _bounding_box(places: np.ndarray) -> tuple[Box, tuple[np.ndarray, ...]]:
     """The bounding box of some pixels, and their index in it."""
-    box = Box(vec(places.min(axis=0)), vec(places.max(axis=0) + 1))
+    box = Box.around(places)
     return box, tuple((places - box.start).T)
 
 

@@ -96,7 +96,7 @@ def read_painted(context: TaskContext, block: Box, open_chunks: OpenChunks) -> R
 def labels_at(context: TaskContext, places: np.ndarray, open_chunks: OpenChunks) -> np.ndarray:
     """The labels of some pixels that lie close together, given as rows of z, y and x."""
     labels = np.zeros(len(places), np.int64)
-    for chunk in open_chunks(context, Box(vec(places.min(axis=0)), vec(places.max(axis=0) + 1))):
+    for chunk in open_chunks(context, Box.around(places)):
         inside = ((places >= chunk.box.start) & (places < chunk.box.stop)).all(axis=1)
         labels[inside] = chunk.labels[chunk.runs.at(places[inside] - chunk.box.start)]
     return labels
