@@ -105,7 +105,8 @@ def _fold_group(
 def _fit_resident(context: TaskContext, _: int, config: KMeansConfig, read: ReadPointSet, sets: int) -> None:
     backend, drawing = get_backend(context.device), None
     if read is read_stored:  # as one set, since each set costs a pass a wait for the device
-        loads, drawing = [read_stored(context, backend, *range(sets))], partial(_fold_on_host, context, sets)
+        loads = [read_stored(context, backend, *range(sets))]
+        drawing = partial(_fold_on_host, context, sets) if sets > 1 else None
     else:
         loads = [read(context, backend, index) for index in range(sets)]
     with backend.stream():
