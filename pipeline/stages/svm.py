@@ -4,7 +4,7 @@ import math
 import tempfile
 import threading
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 
@@ -55,8 +55,9 @@ def load_training_early() -> None:
     _load_fitting()
 
 
+@cache
 def _load_fitting() -> threading.Thread:
-    """Import scikit-learn, which takes seconds, on a thread."""
+    """The one thread that imports scikit-learn, which takes seconds."""
     (thread := threading.Thread(target=import_module, args=["pipeline.learning.fit"])).start()
     return thread
 
@@ -78,7 +79,7 @@ class Training:
             with runner.timed("train"):
                 annotations = Annotations(config, runner.context.source)
                 self._sample = sample.draw_sample([annotations], config.svm, runner.executor)
-            self._loading = _load_fitting()  # while tasks run
+            _load_fitting()  # while tasks run
             self.over, classes, values = config.svm.over, self._sample.classes, self._sample.values
         for name in config.instances.classes if config.instances else ():
             class_value(name, classes, values.tolist())
@@ -108,7 +109,7 @@ class Training:
             regions = sample.Regions(layer.stored.parts, find, plan.chunks.cell)
         spec = FeatureSpec.of(self._config, context.source.open(), plan.scaling, plan.meanshift)
         features = sample.sample_features(self._sample, 0, context.source, spec, regions, executor)
-        self._loading.join()
+        _load_fitting().join()
         from pipeline.learning import fit  # it loads scikit-learn
 
         return fit.train(self._sample, features, spec, self._svm, plan.image)
