@@ -69,7 +69,7 @@ class BatchRun:
 
         def cluster(pixels: int) -> AbstractContextManager[Executor]:
             started = self._cluster(pixels)
-            if self._gains_by_overlap(config) or (pixels <= small_inputs.SMALL and self._gains_by_tasks(config)):
+            if self._gains_by_overlap(config):
                 raise Postponed
             return started
 
