@@ -15,7 +15,6 @@ SUBPIXELS = 2**SUBPIXEL_BITS  # positions and radii are in 1/16 pixel
 RANGE_STEPS = 64  # feature steps in one range radius
 MAX_ITERATIONS = 100
 CONVERGED = 2  # a centre stops when the squares of its changes sum to this or less
-NARROW_SPAN = 65_000  # features no further apart than this fit 16 bits, with room for a mark for masked pixels
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,12 @@ from pipeline.algorithms.adjacency import merge_edges
 from pipeline.algorithms.chunk import RegionSpec, segment_chunk
 from pipeline.algorithms.contacts import contacts
 from pipeline.algorithms.features import MASKED, FeatureMap, Pixels
-from pipeline.algorithms.meanshift import NARROW_SPAN, MeanShift
+from pipeline.algorithms.meanshift import MeanShift
 from pipeline.algorithms.rgb import to_rgb
 from pipeline.algorithms.sums import SumLayout
 from pipeline.backends import get_backend
 from pipeline.backends.cpu.filter import SHORT_SPAN
-from pipeline.backends.gpu.tiling import HALVES_SPAN, choose_tiling, fullest_window
+from pipeline.backends.gpu.tiling import HALVES_SPAN, NARROW_SPAN, choose_tiling, fullest_window
 from pipeline.base.device import UnavailableError
 from pipeline.base.errors import UserError
 from pipeline.base.geometry import Box, vec

@@ -3,10 +3,10 @@
 import numpy as np
 
 from pipeline.algorithms.backend import Features
-from pipeline.algorithms.meanshift import CONVERGED, MAX_ITERATIONS, NARROW_SPAN, RANGE_STEPS, SUBPIXEL_BITS, MeanShift
+from pipeline.algorithms.meanshift import CONVERGED, MAX_ITERATIONS, RANGE_STEPS, SUBPIXEL_BITS, MeanShift
 from pipeline.backends.gpu.arguments import Buffer
 from pipeline.backends.gpu.runtime import Runtime
-from pipeline.backends.gpu.tiling import HALVES_SPAN, choose_tiling
+from pipeline.backends.gpu.tiling import HALVES_SPAN, NARROW_SPAN, choose_tiling
 from pipeline.base.geometry import Box, Grid
 
 _CONSTANTS = {

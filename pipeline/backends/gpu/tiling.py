@@ -10,6 +10,7 @@ import numpy as np
 from pipeline.algorithms.meanshift import RANGE_STEPS, SUBPIXELS, MeanShift
 from pipeline.base.geometry import Vec, ceil_div, vec
 
+NARROW_SPAN = 65_000  # features no further apart than this fit 16 bits, with room for a mark for masked pixels
 HALVES_SPAN = 4096  # features no further apart than this are exact as 16-bit floats, around their middle
 _MAX_SUMMED = 0xFFFF // (2 * RANGE_STEPS - 1)  # pixels whose shifted differences fit a 16-bit sum
 _MAX_RADIUS = 504  # in 1/16 pixel: a line's mask fits 63 bits
