@@ -71,7 +71,7 @@ class Fragments:
     def masked(cls, shape: Vec, layout: SumLayout) -> "Fragments":
         """The result for a core in which every pixel is masked."""
         starts = np.ones((*shape[:2], ceil_div(shape[2], WORD)), np.uint32)
-        crossings = tuple(np.zeros(Box.of(shape).section(axis, 0).shape, bool) for axis in range(3))
+        crossings = tuple(np.broadcast_to(False, Box.of(shape).section(axis, 0).shape) for axis in range(3))
         runs = RunLengths(starts, np.zeros(starts.size, np.uint32))
         return cls(runs, np.empty(0, np.int64), np.empty((0, layout.width), np.int64), crossings)
 
