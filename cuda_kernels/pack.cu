@@ -1,28 +1,23 @@
-// Decode run-length encoded labels, and compress each tile as a Zstandard frame (RFC 8878) that the host only writes.
+// Cut a block of labels into tiles, and compress each as a Zstandard frame (RFC 8878) that the host only writes.
 //
 // A general compressor searches for matches. In labels they are known: a pixel nearly always repeats the one above it,
 // the one before it, or one a little to the right above. The entropy tables are fixed; pipeline/backends/gpu/zstd.py
 // makes them. Constants: LABEL (the type), BLOCK (labels in a block), ROOM (its most bytes), ACCURACY, CODES,
-// HEADER_BYTES, WORD. The encoder takes each four bytes as one label, even if they hold several.
+// HEADER_BYTES. The encoder takes each four bytes as one label, even if they hold several.
 
-#define REACH 8  // how far to the right, in the row above, a label is looked for
+#define REACH (sizeof(LABEL) == 4 ? 8 : 0)  // how far to the right, in the row above, a label is looked for
+#define MOST_WEIGHTS 128  // that describe a Huffman code without being compressed themselves
 
-// Write the box of `shape` at `start` in a chunk to `at` in `labels`. `table` gives each fragment's label.
-KERNEL paint_runs(GLOBAL const u32* RESTRICT starts, GLOBAL const int* RESTRICT first_runs, Vec words,
-                  GLOBAL const u32* RESTRICT values, GLOBAL const LABEL* RESTRICT table, Vec start, Vec shape,
-                  GLOBAL LABEL* RESTRICT labels, Vec labels_shape, Vec at) {
-    if (ITEM >= volume(shape)) return;
-    const Vec place = unravel(ITEM, shape), from = plus(start, place);
-    const int word = ravel(vec(from.z, from.y, from.x / WORD), words);
-    const int run = first_runs[word] + POPCOUNT(starts[word] << (WORD - 1 - from.x % WORD)) - 1;
-    labels[ravel(plus(at, place), labels_shape)] = table[values[run]];
-}
+// A bit stream, in the variables `bits`, `held`, `out` and `at`. The decoder reads it from its end.
+#define PUSH(value, width) bits |= (u64)(value) << held, held += (width)
+#define FLUSH() for (; held >= 8; held -= 8, bits >>= 8) out[at++] = (u8)bits
 
-// Add the count of labels that are not 0, and the sum of all, to the two `totals`.
+// The three `totals` start as 0. They get the count of labels that are not 0, the sum of all, and the highest.
 KERNEL tally_labels(GLOBAL const LABEL* RESTRICT labels, Vec labels_shape, GLOBAL u64* totals) {
-    u64 count = 0, sum = 0;
-    for (int at = ITEM; at < volume(labels_shape); at += GROUPS * THREADS) count += labels[at] != 0, sum += labels[at];
-    ATOMIC_ADD64(&totals[0], count), ATOMIC_ADD64(&totals[1], sum);
+    u64 count = 0, sum = 0, highest = 0;
+    for (int at = ITEM; at < volume(labels_shape); at += GROUPS * THREADS)
+        count += labels[at] != 0, sum += labels[at], highest = max(highest, (u64)labels[at]);
+    ATOMIC_ADD64(&totals[0], count), ATOMIC_ADD64(&totals[1], sum), ATOMIC_MAX64(&totals[2], highest);
 }
 
 // Take every `step`th label, and lay them out tile after tile from `first`. Past the labels' end a tile holds 0.
@@ -56,14 +51,44 @@ FUNCTION int find_match(GLOBAL const u32* labels, int p, Block block) {
     return 0;
 }
 
-// The decoder reads this stream from its end, so the last sequence comes first. The tables are for the lengths of
-// literals, the offsets, and the lengths of matches.
+// Write a block's literals, which lie before `end` from the last to the first. Where no label is above a low `highest`,
+// their bytes get a Huffman code: the lowest values take `width` bits, and the others one less.
+FUNCTION int write_literals(GLOBAL const u64* end, int count, u64 highest, GLOBAL u8* out, int at) {
+    const int head = at, values = (int)max(min(highest, (u64)255), (u64)1) + 1, width = 32 - LEADING_ZEROS(values - 1);
+    // Past the header, the code takes a byte and its weights. The streams take 6 for their sizes, and 4 for their ends.
+    if (highest > MOST_WEIGHTS || count * (8 - width) / 2 <= 12 + values / 2) {
+        at = put(out, at, 0xc | 4 * count << 4, 3);
+        for (int n = 1; n <= count; n++) at = put(out, at, end[-n], 4);
+        return at;
+    }
+    const int longs = 2 * values - (1 << width);
+    at = put(out, at + 4, 126 + values, 1);
+    for (int value = 0; value < values - 1; value += 2)  // the last value's weight is left out
+        out[at++] = (value < longs ? 1 : 2) * (value + 2 < values ? 0x11 : 0x10);
+    const int sizes_at = at;
+    at += 6;
+    for (int stream = 0; stream < 4; stream++) {
+        const int start = at;
+        u64 bits = 0;
+        int held = 0;
+        for (int byte = (stream + 1) * count - 1; byte >= stream * count; byte--) {
+            const int value = end[-1 - byte / 4] >> 8 * (byte % 4) & 255;
+            PUSH(value < longs ? value : value - longs / 2, width - (value >= longs));
+            FLUSH();
+        }
+        PUSH(1, 8);
+        FLUSH();
+        if (stream < 3) put(out, sizes_at + 2 * stream, at - start, 2);
+    }
+    put(out, head, 0xa | 4 * count << 4 | (u64)(at - head - 4) << 18, 4);
+    return at;
+}
+
+// The last sequence comes first. The tables are for the lengths of literals, the offsets, and the lengths of matches.
 FUNCTION int write_sequences(GLOBAL const u64* sequences, int count, GLOBAL const int* transitions,
                              GLOBAL const int* lengths, GLOBAL u8* out, int at) {
     u64 bits = 0;
     int held = 0, state[3] = {0, 0, 0};
-#define PUSH(value, width) bits |= (u64)(value) << held, held += (width)
-#define FLUSH() for (; held >= 8; held -= 8, bits >>= 8) out[at++] = (u8)bits
     for (int n = count - 1; n >= 0; n--) {
         const int literals = lengths[sequences[n] & 0xffff], match = lengths[BLOCK + 1 + (sequences[n] >> 16 & 0xffff)];
         const u32 offset = sequences[n] >> 32;
@@ -86,11 +111,11 @@ FUNCTION int write_sequences(GLOBAL const u64* sequences, int count, GLOBAL cons
 }
 
 // A thread for each block, in small groups, since no two take the same branches. `sizes` gets the block's bytes,
-// negated if it brings no label but 0.
+// negated if it brings no label but 0. A block's row of `sequences` also holds its literals, from the end.
 KERNEL encode_blocks(GLOBAL const u32* RESTRICT tiles, GLOBAL const Block* RESTRICT blocks, int block_count,
                      GLOBAL const u8* RESTRICT header, GLOBAL const int* RESTRICT transitions,
-                     GLOBAL const int* RESTRICT lengths, GLOBAL u64* RESTRICT sequences, GLOBAL u8* RESTRICT out,
-                     GLOBAL int* RESTRICT sizes) {
+                     GLOBAL const int* RESTRICT lengths, GLOBAL const u64* RESTRICT totals,
+                     GLOBAL u64* RESTRICT sequences, GLOBAL u8* RESTRICT out, GLOBAL int* RESTRICT sizes) {
     if (ITEM >= block_count) return;
     const Block block = blocks[ITEM];
     GLOBAL const u32* labels = tiles + block.first;
@@ -101,12 +126,12 @@ KERNEL encode_blocks(GLOBAL const u32* RESTRICT tiles, GLOBAL const Block* RESTR
         head = put(out, put(out, put(out, 0, 0xfd2fb528u, 4), 0x5880, 2), 4 * block.size, 4);
 
     // The decoder's last three offsets have short names. Those from earlier blocks are unknown here.
-    int recent[3] = {0, 0, 0}, at = head + 6, count = 0, literals = 0;
+    int recent[3] = {0, 0, 0}, count = 0, literals = 0, all_literals = 0;
     u32 any = 0;
     for (int p = block.start; p < stop;) {
         const int back = find_match(labels, p, block), from = p++;
         if (!back) {
-            at = put(out, at, labels[from], 4), any |= labels[from], literals++;
+            sequences[BLOCK - ++all_literals] = labels[from], any |= labels[from], literals++;
             continue;
         }
         while (p < stop && labels[p] == labels[p - back]) p++;
@@ -120,7 +145,7 @@ KERNEL encode_blocks(GLOBAL const u32* RESTRICT tiles, GLOBAL const Block* RESTR
         literals = 0;
     }
 
-    put(out, head + 3, 0xc | (at - head - 6) << 4, 3);  // the literals are stored as they are
+    int at = write_literals(sequences + BLOCK, all_literals, totals[2], out, head + 3);
     at = count < 128 ? put(out, at, count, 1) : put(out, at, ((count >> 8) + 128) | (count & 255) << 8, 2);
     if (count) {
         // A tile's first block has the tables if it has a match, which a repeat among its first labels assures.

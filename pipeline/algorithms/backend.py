@@ -95,16 +95,6 @@ class Packed(NamedTuple):
     tally: list[int]  # the count of labels that are not 0, and the sum of all
 
 
-@runtime_checkable
-class Packer(Protocol):
-    """A back end that compresses final labels faster than the host does."""
-
-    def pack(
-        self, pieces: Sequence[LabelledChunk], block: Box, levels: Sequence[Tiles], next_step: Vec | None
-    ) -> Packed:
-        """Paint a block of labels of up to 32 bits, and compress each level's tiles, which must fill 32-bit words."""
-
-
 class GraphPart(NamedTuple):
     """Some consecutive regions, and the edges from them to regions with lower labels."""
 
@@ -145,6 +135,9 @@ class Backend(Protocol):
         device meanwhile.
         """
 
+    def zeros(self, count: int, dtype: np.dtype, /) -> DeviceArray:
+        """A new device array. It may be kept from one `stream` block to the next."""
+
     def to_device(self, array: np.ndarray) -> DeviceArray:
         """A host array as a device array."""
 
@@ -173,6 +166,9 @@ class Backend(Protocol):
     ) -> Fragments:
         """Label the core's fragments, and add up their pixels."""
 
+    def count_colours(self, pixels: Pixels, histogram: DeviceArray) -> None:
+        """Add the pixels that are not masked to a histogram of uint32 or int64, by `algorithms.colours`."""
+
     def nearest(self, points: DeviceArray, centres: np.ndarray, planar: bool) -> tuple[DeviceArray, DeviceArray]:
         """Each point's nearest centre as int32, the first in a tie, and its squared distance.
 
@@ -190,3 +186,17 @@ class Backend(Protocol):
 
     def predict(self, points: DeviceArray, weights: SvmWeights, dtype: np.dtype) -> np.ndarray:
         """The SVM's class, from 0 and as uint8, of each column of (feature, point), computed in `dtype`."""
+
+
+@runtime_checkable
+class Packer(Backend, Protocol):
+    """A back end that paints and compresses final labels faster than the host does."""
+
+    def paint_runs(self, pieces: Sequence[LabelledChunk], block: Box) -> DeviceArray:
+        """The (z, y, x) labels of a block, from the chunks that cover it."""
+
+    def paint_clusters(self, features: DeviceArray, centres: np.ndarray, dtype: np.dtype) -> DeviceArray:
+        """For pixels as `Features.values`, the number of each one's nearest centre from 1, or 0 where masked."""
+
+    def pack(self, labels: DeviceArray, levels: Sequence[Tiles], next_step: Vec | None) -> Packed:
+        """Compress each level's tiles of a block of labels of up to 32 bits. A tile must fill 32-bit words."""

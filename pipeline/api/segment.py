@@ -21,10 +21,11 @@ from pipeline.plan.sizing import Costs, choose_chunk
 from pipeline.sources.image import Image
 from pipeline.sources.raster import array_raster
 from pipeline.sources.scaling import choose_scaling
-from pipeline.stages.layers import OpenChunks, label_dtype, read_painted
+from pipeline.stages.layers import label_dtype, read_painted
 from pipeline.stages.lookup import read_relabelled
 from pipeline.stages.numbering import read_chunks
 from pipeline.stages.objects import merge_regions
+from pipeline.stages.packing import OpenChunks
 from pipeline.stages.regions import find_regions, reduction_of
 from pipeline.stages.runner import TaskContext, temporary_runner
 

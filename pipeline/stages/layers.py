@@ -1,15 +1,13 @@
 """Write an OME-Zarr layer and its pyramid. Tasks follow shards, not chunks, so each file has one writer."""
 
-import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from pipeline.algorithms.backend import Packer, Tiles
-from pipeline.algorithms.run_lengths import LabelledChunk
+from pipeline.algorithms.backend import Packer
 from pipeline.backends import get_backend
 from pipeline.base.device import DeviceMemoryError
 from pipeline.base.errors import RunError
@@ -20,11 +18,8 @@ from pipeline.results.manifest import OutputWriter
 from pipeline.results.omezarr import LayerWriter, ReadBox, reader_of
 from pipeline.results.segmentation import Segmentation
 from pipeline.results.tally import Tally
+from pipeline.stages.packing import OpenChunks, OpenPainter, OpenReader, can_be_packed, from_host, from_runs, pack_shard
 from pipeline.stages.runner import StageRunner, TaskContext
-
-# Each is called once for each block of level 0, on a worker. It is pickled, so it is a module's function or a partial.
-OpenReader = Callable[[TaskContext, Box], ReadBox]
-OpenChunks = Callable[[TaskContext, Box], list[LabelledChunk]]
 
 
 @dataclass(frozen=True)
@@ -49,13 +44,13 @@ def paint(
     dtype: str,
     open_reader: OpenReader,
     expected: Tally | None = None,
-    open_chunks: OpenChunks | None = None,
+    open_painter: OpenPainter | None = None,
 ) -> Tally:
     """Write a layer of the result. Returns the tally of its pixels, which must be the one that its table gives."""
     image = runner.context.plan.image
     channels = None if layer.holds_labels else image.channels
     writer = LayerWriter(layer.path(runner.context.folder), image, dtype, runner.ome_zarr, channels)
-    painted = write_layer(runner, writer, open_reader, "write" if layer == REGIONS else layer.name, open_chunks)
+    painted = write_layer(runner, writer, open_reader, "write" if layer == REGIONS else layer.name, open_painter)
     if expected is not None:
         check_tally(layer, painted, expected)
     return painted
@@ -74,7 +69,8 @@ def paint_chunks(
     runner: StageRunner, layer: Layer, dtype: str, open_chunks: OpenChunks, expected: Tally | None = None
 ) -> Tally:
     """As `paint`, from run-length encoded labels."""
-    return paint(runner, layer, dtype, partial(read_painted, open_chunks=open_chunks), expected, open_chunks)
+    open_painter = partial(from_runs, open_chunks=open_chunks)
+    return paint(runner, layer, dtype, partial(read_painted, open_chunks=open_chunks), expected, open_painter)
 
 
 def read_painted(context: TaskContext, block: Box, open_chunks: OpenChunks) -> ReadBox:
@@ -107,16 +103,16 @@ def write_layer(
     layer: LayerWriter,
     open_reader: OpenReader,
     stage: str = "write",
-    open_chunks: OpenChunks | None = None,
+    open_painter: OpenPainter | None = None,
 ) -> Tally:
     """Write any OME-Zarr image below the runner's folder. Returns the tally of its pixels, if they are labels.
 
-    `open_chunks` gives the same labels as `open_reader`, in the form that a GPU compresses.
+    `open_painter` gives the same labels as `open_reader`, on a GPU.
     """
-    open_chunks = open_chunks if _can_be_packed(layer) else None
+    open_painter = (open_painter or partial(from_host, open_reader=open_reader)) if can_be_packed(layer) else None
     shards = layer.levels[0].shards
     blank, size = _blank_shards(runner, shards)
-    task = partial(_write_first, layer=layer, blank=blank, open_reader=open_reader, open_chunks=open_chunks)
+    task = partial(_write_first, layer=layer, blank=blank, open_reader=open_reader, open_painter=open_painter)
     written = runner.complete(stage, task, len(shards), partial(_pixels, shards), _key(layer, 0), size)
     for number, levels in enumerate(layer.passes[1:], 1):
         shards, task = layer.levels[levels.start].shards, partial(_write_coarser, layer=layer, number=number)
@@ -131,12 +127,6 @@ def assembler(block: Box, channels: int, dtype: str, pieces: Iterable[tuple[Box,
     for box, pixels in pieces:
         reader_of(out, block)(box & block)[:] = reader_of(pixels, box)(box & block)
     return reader_of(out, block)
-
-
-def _can_be_packed(layer: LayerWriter) -> bool:
-    itemsize = np.dtype(layer.dtype).itemsize
-    fills_words = all(math.prod(layer.levels[level].tile) * itemsize % 4 == 0 for level in layer.passes[0])
-    return layer.version == "0.5" and itemsize <= 4 and fills_words
 
 
 def _blank_shards(runner: StageRunner, shards: Grid) -> tuple[np.ndarray, int]:
@@ -167,14 +157,14 @@ def _write_first(
     layer: LayerWriter,
     blank: np.ndarray,
     open_reader: OpenReader,
-    open_chunks: OpenChunks | None,
+    open_painter: OpenPainter | None,
 ) -> None:
     """A task: a shard of each of the finest levels. Its piece has its pixels of the level after those."""
     block, outputs = layer.levels[0].shards.box(index), OutputWriter(context.folder)
     written: tuple[np.ndarray | None, Tally] | None = (None, Tally(0, 0)) if blank[index] else None
-    if written is None and open_chunks and isinstance(get_backend(context.device), Packer):
+    if written is None and open_painter and isinstance(backend := get_backend(context.device), Packer):
         with suppress(DeviceMemoryError):  # then the host does it
-            written = _pack(context, index, layer, open_chunks(context, block), outputs)
+            written = pack_shard(backend, open_painter(context, backend, block), layer, index, outputs)
     if written is None:
         read, tallies = open_reader(context, block), []
 
@@ -196,23 +186,6 @@ def _tally(labels: np.ndarray) -> tuple[int, np.uint64]:
     for index in range(len(labels)):
         count, total = count + (labels[index] != 0), total + np.uint64(labels[index])
     return count, total
-
-
-def _pack(
-    context: TaskContext, index: int, layer: LayerWriter, chunks: list[LabelledChunk], outputs: OutputWriter
-) -> tuple[np.ndarray | None, Tally]:
-    """Have the GPU paint and compress a shard's labels. Returns the next level's pixels, and the tally."""
-    backend, levels, block = get_backend(context.device), layer.passes[0], layer.levels[0].shards.box(index)
-    assert isinstance(backend, Packer)
-    tiles = [Tiles(level.step, level.tiles) for level in layer.levels[: levels.stop]]
-    next_step = layer.levels[levels.stop].step if len(layer.passes) > 1 else None
-    for chunk in chunks:
-        _ = chunk.runs.first_runs  # it is cached, and counting it must not hold a stream
-    with backend.stream():
-        frames, coarse, tally = backend.pack(chunks, block, tiles, next_step)
-    for level in levels:
-        layer.store(outputs, level, layer.levels[level].shards.position(index), frames[level])
-    return None if coarse is None else coarse[None], Tally(*tally)
 
 
 def _write_coarser(context: TaskContext, index: int, layer: LayerWriter, number: int) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from pipeline.algorithms.run_lengths import LabelledChunk
 from pipeline.base.geometry import Box
 from pipeline.base.pieces import Sections
-from pipeline.stages.layers import OpenChunks
+from pipeline.stages.packing import OpenChunks
 from pipeline.stages.runner import TaskContext
 
 _BITS = 15  # a section has the labels that agree but for their last so many bits

@@ -25,8 +25,9 @@ from pipeline.results.segmentation import Segmentation
 from pipeline.results.table import part_name, write_part
 from pipeline.results.tally import Tally
 from pipeline.sources.units import real_unit
-from pipeline.stages.layers import NumberedLayer, OpenChunks, check_tally, label_dtype, paint_chunks
+from pipeline.stages.layers import NumberedLayer, check_tally, label_dtype, paint_chunks
 from pipeline.stages.lookup import Relabel, read_relabelled
+from pipeline.stages.packing import OpenChunks
 from pipeline.stages.runner import StageRunner, TaskContext
 from pipeline.stages.shuffle import Shuffle
 

@@ -10,11 +10,12 @@ from pipeline.results.hierarchy import Cut, Hierarchy
 from pipeline.results.layers import HIERARCHY, OBJECTS
 from pipeline.stages.graph import Amend, find_edges, sums_table
 from pipeline.stages.hierarchy import build_hierarchy
-from pipeline.stages.layers import NumberedLayer, OpenChunks, label_dtype
+from pipeline.stages.layers import NumberedLayer, label_dtype
 from pipeline.stages.lookup import Lookup, by_label
 from pipeline.stages.measure import Grouping, measure_and_paint
 from pipeline.stages.merging import Reduction
 from pipeline.stages.numbering import Numbering, Table
+from pipeline.stages.packing import OpenChunks
 from pipeline.stages.runner import StageRunner, TaskContext
 
 _KEY = "cut"

@@ -173,6 +173,21 @@ def test_a_run_with_split_chunks_writes_the_same_files(monkeypatch, tmp_path):
     assert contents(tmp_path / "split" / "out") == contents(tmp_path / "unsplit" / "out")
 
 
+def test_the_host_counts_and_paints_colours_that_do_not_fit(monkeypatch, tmp_path, gpu):
+    image, refused = patches(np.random.default_rng(0), (70, 90), 3), []
+
+    def refuse(*arguments):
+        refused.append(arguments)
+        raise DeviceMemoryError("mock")
+
+    for step in ("count_colours", "paint_clusters"):
+        monkeypatch.setattr(gpu, step, refuse)
+    for kind in ("cpu", gpu.device.kind):
+        run_on(image, tmp_path / kind, kmeans={}, compute={"device": kind})
+    assert len(refused) == 2
+    assert contents(tmp_path / gpu.device.kind / "out") == contents(tmp_path / "cpu" / "out")
+
+
 def test_the_smallest_piece_waits_for_the_memory_of_other_threads(monkeypatch):
     backend, (spec, read), core = open_backend("opencl"), masked_job(*FLAT[:2], 5), Box((0, 0, 120), (1, 16, 136))
     expected = segment_chunk(backend, spec, core, read, keep_filtered=True)

@@ -44,7 +44,7 @@ def test_every_kernel_compiles_for_cuda(monkeypatch, tmp_path):
 
     exercise(backend)
     monkeypatch.setattr(backend.runtime, "capabilities", dataclasses.replace(backend.runtime.capabilities, halves=True))
-    run_on(patches(rng, (20, 20), 3), tmp_path, compute={"device": "opencl"}, output={"filtered": True})
+    run_on(patches(rng, (20, 20), 3), tmp_path, compute={"device": "opencl"}, output={"filtered": True}, kmeans={})
 
     sources = [path.name for path in files("cuda_kernels").iterdir() if path.name.endswith(".cu")]
     kernels = {name for source in sources for name in cuda_kernels.signatures(source)}

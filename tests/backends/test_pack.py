@@ -58,7 +58,8 @@ def test_frames_decode_to_the_tiles_of_each_level(gpu, kind, shape, tile, dtype)
     grid = Grid((128, 1024, 1024) if tile[2] > 1 else (4, 8, 4), tile)
     with gpu.stream():
         pieces = [piece_of(labels, chunks.box(index)) for index in range(len(chunks))]
-        frames, coarse, tally = gpu.pack(pieces, Box.of(shape), [Tiles(step, grid) for step in steps], (2, 4, 4))
+        painted = gpu.paint_runs(pieces, Box.of(shape))
+        frames, coarse, tally = gpu.pack(painted, [Tiles(step, grid) for step in steps], (2, 4, 4))
     assert tally == [np.count_nonzero(labels), labels.sum(dtype=np.uint64)]
     assert np.array_equal(coarse, labels[::2, ::4, ::4])
     for (dz, dy, dx), found in zip(steps, frames, strict=True):
@@ -68,6 +69,21 @@ def test_frames_decode_to_the_tiles_of_each_level(gpu, kind, shape, tile, dtype)
             if cut.any():
                 expected[number] = np.pad(cut, [(0, a - b) for a, b in zip(tile, cut.shape, strict=True)]).tobytes()
         assert {number: imagecodecs.zstd_decode(frame) for number, frame in found.items()} == expected
+
+
+@pytest.mark.parametrize("highest", [1, 2, 3, 4, 7, 8, 20, 127, 128, 129, 255])
+def test_bytes_with_few_values_get_a_huffman_code(gpu, highest):
+    """From the top to the bottom, blocks have ever fewer literals."""
+    rng, shape = np.random.default_rng(highest), (1, 512, 512)
+    noise = rng.integers(0, highest + 1, shape, np.uint8)
+    thinning = noise * (rng.random(shape) < np.geomspace(1, 1e-4, 512)[:, None])
+    with gpu.stream():
+        packed = [
+            gpu.pack(gpu.to_device(each), [Tiles((1, 1, 1), Grid(shape, shape))], None) for each in (noise, thinning)
+        ]
+    frames = [each.frames[0][0] for each in packed]
+    assert list(map(imagecodecs.zstd_decode, frames)) == [noise.tobytes(), thinning.tobytes()]
+    assert 8 * len(frames[0]) / noise.size < highest.bit_length() + 0.5
 
 
 @pytest.mark.parametrize("shape", [(20, 300), (5, 6, 40)])

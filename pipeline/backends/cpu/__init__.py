@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
+from pipeline.algorithms import colours
 from pipeline.algorithms.rgb import to_rgb
 from pipeline.backends.cpu import points
 from pipeline.backends.cpu.features import compute_features
@@ -23,6 +24,7 @@ class CpuBackend:
     filter = staticmethod(filter_features)
     link = staticmethod(find_links)
     label = staticmethod(label_core)
+    count_colours = staticmethod(colours.count)
     nearest = staticmethod(points.nearest)
     tally = staticmethod(points.tally)
     pixel_features = staticmethod(pixel_features)
@@ -37,6 +39,9 @@ class CpuBackend:
 
     def stream(self, alone: bool = False) -> AbstractContextManager[object]:
         return nullcontext()
+
+    def zeros(self, count: int, dtype: np.dtype) -> np.ndarray:
+        return np.zeros(count, dtype)
 
     def to_device(self, array: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(array)

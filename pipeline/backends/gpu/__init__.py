@@ -2,13 +2,13 @@
 
 from functools import partial
 
-from pipeline.backends.gpu import hierarchy, points
+from pipeline.backends.gpu import hierarchy, pack, points
+from pipeline.backends.gpu.colours import count_colours
 from pipeline.backends.gpu.features import compute_features, to_rgb
 from pipeline.backends.gpu.filter import filter_features
 from pipeline.backends.gpu.labels import label_core
 from pipeline.backends.gpu.links import find_links
 from pipeline.backends.gpu.local_statistics import pixel_features
-from pipeline.backends.gpu.pack import pack
 from pipeline.backends.gpu.runtime import Runtime
 
 
@@ -20,6 +20,7 @@ class GpuBackend:
         self.device = runtime.device
         self.host_array = runtime.host_array
         self.stream = runtime.stream
+        self.zeros = runtime.zeros
         self.to_device = runtime.upload
         self.to_host = runtime.download
         self.features = partial(compute_features, runtime)
@@ -27,9 +28,12 @@ class GpuBackend:
         self.filter = partial(filter_features, runtime)
         self.link = partial(find_links, runtime)
         self.label = partial(label_core, runtime)
-        self.pack = partial(pack, runtime)
+        self.paint_runs = partial(pack.paint_runs, runtime)
+        self.paint_clusters = partial(pack.paint_clusters, runtime)
+        self.pack = partial(pack.pack, runtime)
         self.can_merge = partial(hierarchy.can_merge, runtime)
         self.merge = partial(hierarchy.merge, runtime)
+        self.count_colours = partial(count_colours, runtime)
         self.nearest = partial(points.nearest, runtime)
         self.tally = partial(points.tally, runtime)
         self.pixel_features = partial(pixel_features, runtime)

@@ -11,6 +11,7 @@ from pipeline.algorithms.backend import Packed, Tiles
 from pipeline.algorithms.run_lengths import WORD, LabelledChunk
 from pipeline.backends.gpu import zstd
 from pipeline.backends.gpu.arguments import Buffer, c_type
+from pipeline.backends.gpu.points import nearest
 from pipeline.backends.gpu.runtime import Program, Runtime
 from pipeline.base.geometry import Box, Grid, Vec, ceil_div, vec
 
@@ -19,19 +20,18 @@ _TALLY_THREADS = 2**15
 _ENCODER_THREADS = 8
 
 
-def pack(
-    runtime: Runtime, pieces: Sequence[LabelledChunk], block: Box, levels: Sequence[Tiles], next_step: Vec | None
-) -> Packed:
-    """Paint a block of labels, and compress the tiles of each level. See `Packer.pack`."""
+def _program(runtime: Runtime, dtype: np.dtype) -> Program:
     sizes = {"BLOCK": zstd.BLOCK, "ACCURACY": zstd.ACCURACY, "CODES": zstd.CODES, "HEADER_BYTES": len(zstd.HEADER)}
-    dtype = pieces[0].labels.dtype
-    program = runtime.program("pack.cu", LABEL=c_type(dtype), ROOM=_ROOM, WORD=WORD, **sizes)
-    labels = runtime.empty(block.shape, dtype)
-    painted = {"labels": labels, "labels_shape": block.shape}
+    return runtime.program("paint.cu", "pack.cu", LABEL=c_type(dtype), ROOM=_ROOM, WORD=WORD, **sizes)
+
+
+def paint_runs(runtime: Runtime, pieces: Sequence[LabelledChunk], block: Box) -> Buffer:
+    """The labels of a block, from the chunks that cover it."""
+    labels = runtime.empty(block.shape, pieces[0].labels.dtype)
     for piece in pieces:
         runs, shared = piece.runs, piece.box & block
         runtime.launch(
-            program,
+            _program(runtime, labels.dtype),
             "paint_runs",
             shared.size,
             starts=runtime.upload(runs.starts),
@@ -41,11 +41,25 @@ def pack(
             table=runtime.upload(piece.labels),
             start=shared.within(piece.box).start,
             shape=shared.shape,
-            **painted,
+            labels=labels,
+            labels_shape=block.shape,
             at=shared.within(block).start,
         )
+    return labels
 
-    totals = runtime.zeros(2, np.uint64)
+
+def paint_clusters(runtime: Runtime, features: Buffer, centres: np.ndarray, dtype: np.dtype) -> Buffer:
+    """The cluster of each pixel, from 1, or 0 where it is masked."""
+    found, labels = nearest(runtime, features, centres, planar=True)[0], runtime.empty(features.shape[1:], dtype)
+    [count], program = found.shape, _program(runtime, dtype)
+    runtime.launch(program, "paint_clusters", count, features=features, nearest=found, count=count, labels=labels)
+    return labels
+
+
+def pack(runtime: Runtime, labels: Buffer, levels: Sequence[Tiles], next_step: Vec | None) -> Packed:
+    """Compress the tiles of each level of a block of labels."""
+    block, dtype, program = Box.of(labels.shape), labels.dtype, _program(runtime, labels.dtype)
+    painted, totals = {"labels": labels, "labels_shape": block.shape}, runtime.zeros(3, np.uint64)
     runtime.launch(program, "tally_labels", min(block.size, _TALLY_THREADS), **painted, totals=totals)
 
     def sampled(step: Vec) -> Vec:
@@ -65,12 +79,12 @@ def pack(
         cut = {"step": next_step, "tile": shape, "tiles": (1, 1, 1)}
         runtime.launch(program, "cut_tiles", math.prod(shape), **painted, **cut, out=coarse, first=0)
 
-    frames = iter(_encode(runtime, program, tiles, np.concatenate(blocks)))
+    frames = iter(_encode(runtime, program, tiles, np.concatenate(blocks), totals))
     by_level = []
     for level in levels:
         numbers = level.grid.overlapping(Box.of(sampled(level.step)))
         by_level.append({number: frame for number, frame in zip(numbers, frames, strict=False) if frame})
-    return Packed(by_level, None if coarse is None else runtime.download(coarse), runtime.download(totals).tolist())
+    return Packed(by_level, None if coarse is None else runtime.download(coarse), runtime.download(totals).tolist()[:2])
 
 
 def _blocks(tiles: Grid, first: int, itemsize: int) -> np.ndarray:
@@ -84,7 +98,9 @@ def _blocks(tiles: Grid, first: int, itemsize: int) -> np.ndarray:
     return blocks.reshape(-1, 5)
 
 
-def _encode(runtime: Runtime, program: Program, tiles: Buffer, blocks: np.ndarray) -> list[memoryview | None]:
+def _encode(
+    runtime: Runtime, program: Program, tiles: Buffer, blocks: np.ndarray, totals: Buffer
+) -> list[memoryview | None]:
     """Each tile's Zstandard frame, or None if the tile is all 0. `blocks` has the rows of the kernel's `Block`."""
     count = len(blocks)
     encoded, signed_sizes = runtime.empty((count, _ROOM), np.uint8), runtime.empty(count, np.int32)
@@ -99,6 +115,7 @@ def _encode(runtime: Runtime, program: Program, tiles: Buffer, blocks: np.ndarra
         header=runtime.upload(zstd.HEADER),
         transitions=runtime.upload(zstd.TRANSITIONS),
         lengths=runtime.upload(zstd.LENGTHS),
+        totals=totals,
         sequences=sequences,
         out=encoded,
         sizes=signed_sizes,

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.algorithms import colours
+from pipeline.algorithms.backend import Packer
 from pipeline.backends import get_backend
 from pipeline.base.geometry import Box, ceil_div
 from pipeline.config.learning import KMeansConfig
@@ -38,6 +39,7 @@ from pipeline.stages.kmeans.points import (
     store_rows,
 )
 from pipeline.stages.layers import assembler, paint
+from pipeline.stages.packing import Painter
 from pipeline.stages.runner import StageRunner, TaskContext
 
 _RESIDENT = 2**22  # features that one thread takes through all passes, if they are in several sets
@@ -60,7 +62,8 @@ def cluster_pixels(runner: StageRunner, config: KMeansConfig) -> KMeansRecord:
     found = fit_centres(runner, config, *pixel_points(runner))
     if by_colour(runner.context):
         runner.complete("look-up", make_look_up, 1)
-    paint(runner, CLUSTERS, cluster_dtype(config.clusters).name, _read_clusters, tally_of(found))
+    open_painter = _paint_clusters if by_colour(runner.context) else None  # other pixels are read a chunk at a time
+    paint(runner, CLUSTERS, cluster_dtype(config.clusters).name, _read_clusters, tally_of(found), open_painter)
     return found
 
 
@@ -113,6 +116,12 @@ def _read_clusters(context: TaskContext, block: Box) -> ReadBox:
     boxes = (chunks.box(index) & block for index in chunks.overlapping(block))
     labelled = (each for box in boxes for each in in_pieces(label, box))
     return assembler(block, 1, cluster_dtype(len(centres)).name, ((box, labels[None]) for box, labels in labelled))
+
+
+def _paint_clusters(context: TaskContext, backend: Packer, block: Box) -> Painter:
+    """The same clusters on a GPU, which finds the nearest centres sooner than the host looks them up."""
+    pixels, centres = context.source.open().read(block, backend.host_array), context.scratch.open("centres")["centres"]
+    return lambda: backend.paint_clusters(features_of(context, backend, pixels), centres, cluster_dtype(len(centres)))
 
 
 def by_colour(context: TaskContext) -> bool:

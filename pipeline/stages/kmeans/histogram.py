@@ -1,23 +1,40 @@
 """The tasks of k-means over pixels of up to three bytes, whose points are the distinct colours with their counts."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 
 import numpy as np
 
 from pipeline.algorithms import colours
+from pipeline.algorithms.backend import Backend
 from pipeline.backends import get_backend
+from pipeline.base.device import DeviceMemoryError
+from pipeline.base.geometry import Box
+from pipeline.sources.image import Image
 from pipeline.stages.kmeans.points import clusters_of, features_of
 from pipeline.stages.runner import TaskContext
 
 
 def count_colours(context: TaskContext, index: int, groups: list[range]) -> None:
     """A task: the histogram of a group of chunks."""
-    image, boxes = context.source.open(), list(map(context.plan.chunks.box, groups[index]))
-    histogram = np.zeros(colours.CODES, np.uint32 if sum(box.size for box in boxes) < 2**32 else np.int64)
-    for box in boxes:
-        colours.count(image.read(box, get_backend(context.device).host_array), histogram)  # a GPU's are reused
+    image, boxes, histogram = context.source.open(), list(map(context.plan.chunks.box, groups[index])), None
+    with suppress(DeviceMemoryError):
+        histogram = _histogram(get_backend(context.device), image, boxes)
+    if histogram is None:
+        histogram = _histogram(get_backend("cpu"), image, boxes)
     codes = np.flatnonzero(histogram != 0)
     context.scratch.write("colours", index, {"codes": codes.astype(np.uint32), "counts": histogram[codes]}, ["counts"])
+
+
+def _histogram(backend: Backend, image: Image, boxes: list[Box]) -> np.ndarray:
+    dtype, counts = np.dtype(np.uint32 if sum(box.size for box in boxes) < 2**32 else np.int64), None
+    for box in boxes:
+        pixels = image.read(box, backend.host_array)
+        with backend.stream():
+            counts = backend.zeros(colours.CODES, dtype) if counts is None else counts
+            backend.count_colours(pixels, counts)
+    with backend.stream():
+        return backend.to_host(counts)
 
 
 def add_colours(context: TaskContext, _: int, groups: int) -> None:
