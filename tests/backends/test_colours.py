@@ -6,7 +6,7 @@ import pytest
 from pipeline.algorithms import colours
 from pipeline.algorithms.features import Pixels
 from tests.conftest import open_backend
-from tests.support.images import holes, patches
+from tests.support.images import holes
 from tests.support.runs import contents, run_on
 
 
@@ -37,7 +37,7 @@ def test_the_histogram_counts_each_colour_that_is_not_masked(backend, channels, 
 def test_masked_clusters_in_several_shards_are_the_cpus(tmp_path, kind, shape, channels, clusters):
     open_backend(kind)
     rng = np.random.default_rng(0)
-    image = patches(rng, shape, channels) * holes(rng, shape)[..., None]
+    image = rng.integers(1, 256, (*shape, channels), np.uint8) * holes(rng, shape)[..., None]
     image[: shape[0] - 2 if len(shape) == 3 else 100] = 0  # in the stack, all of the first shard
     sections = {"input": {"nodata": 0}, "kmeans": {"clusters": clusters, "max_iter": 3}}
     for device in ("cpu", kind):
