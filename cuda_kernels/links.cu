@@ -103,7 +103,7 @@ KERNEL measure_regions(GLOBAL const int* RESTRICT parent, Vec shape, Vec inside_
 // List the edges that may yet become links. `tiles` is how many tiles there are along each axis.
 KERNEL list_edges(GLOBAL const u32* RESTRICT weights, GLOBAL const int* RESTRICT parent, Vec shape, Vec tile, Vec tiles,
                   GLOBAL Edge* RESTRICT edges, GLOBAL int* RESTRICT counts, int room, GLOBAL const Node* RESTRICT nodes,
-                  int min_size, GLOBAL int* state, int count_at) {
+                  int min_size, GLOBAL int* state) {
     SHARED int listed;
     if (THREAD == 0) listed = 0;
     BARRIER();
@@ -122,7 +122,7 @@ KERNEL list_edges(GLOBAL const u32* RESTRICT weights, GLOBAL const int* RESTRICT
         }
     }
     BARRIER();
-    if (THREAD == 0) counts[GROUP] = listed, ATOMIC_ADD(&state[count_at], listed);
+    if (THREAD == 0) counts[GROUP] = listed;
 }
 
 // List the weights that are too large for a key. `found` starts as 0.
@@ -143,10 +143,11 @@ KERNEL rank_heavy_edges(GLOBAL const HeavyEdge* heavy, int count, GLOBAL Edge* e
 }
 
 // A round, step 1: keep the edges that still leave a small region, and offer each to its small ends.
+// While heavy edges wait for their ranks none is offered, so the rounds do nothing.
 KERNEL offer_edges(GLOBAL Edge* edges, GLOBAL int* counts, int room, GLOBAL Node* nodes, int min_size,
                    GLOBAL int* state, int count_at) {
     SHARED int kept;
-    const int count = counts[GROUP];
+    const int count = state[HEAVY_COUNT] ? 0 : counts[GROUP];
     edges += (i64)GROUP * room;
     if (THREAD == 0) kept = 0;
     for (int first = 0; first < count; first += THREADS) {

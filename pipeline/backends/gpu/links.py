@@ -18,7 +18,7 @@ _TILES = {2: (1, 64, 64), 3: (16, 16, 16)}  # with a list of edges each
 _SMALL_TILES = {2: (1, 32, 32), 3: (8, 8, 16)}  # for components, and where the larger ones do not fit shared memory
 _SHARED_BYTES = 18  # for each pixel of such a tile: a node, an edge, and the index of its node
 _LOCAL_THREADS = 512
-_ROUNDS = 16  # queued before the host reads the edge count again; tissue takes about 30
+_FIRST_ROUNDS, _MORE_ROUNDS = 32, 8  # queued before the host reads the edge count; tissue takes about 30
 
 
 def _tile_sides(tiles: Grid) -> dict[str, int]:
@@ -72,31 +72,28 @@ def find_links(runtime: Runtime, filtered: Buffer, boxes: ChunkBoxes, meanshift:
     edges = runtime.empty((len(tiles) * room, 2), np.uint64)
     lists = {"edges": edges, "counts": runtime.empty(len(tiles), np.int32), "room": room}
     state = runtime.zeros(_LAST_COUNT + 1, np.int32)
-    graph |= {"tile": tiles.cell, "tiles": tiles.counts}
-    launch("list_edges", items, **graph, **lists, **regions, state=state, count_at=_LAST_COUNT)
-    reported = runtime.download(state).tolist()
-    if heavy_count := reported[_HEAVY_COUNT]:
-        # Edges over 700 range radii long are rare, and their weights do not fit a key. Their ranks do.
-        heavy = runtime.empty((heavy_count, 2), np.uint64)
-        launch("find_heavy_edges", items, **lists, **image, heavy=heavy, found=runtime.zeros(1, np.int32))
-        ranked = runtime.download(heavy).copy()
-        ranked[:, 0] = np.unique(ranked[:, 0], return_inverse=True)[1]
-        launch("rank_heavy_edges", heavy_count, heavy=runtime.upload(ranked), count=heavy_count, edges=edges)
+    launch("list_edges", items, **graph, tile=tiles.cell, tiles=tiles.counts, **lists, **regions, state=state)
 
     core = {"shape": shape, "core_start": boxes.inner.start, "core_shape": boxes.inner.shape}
-    prepare = partial(runtime.prepare, program)
-    while reported[_LAST_COUNT]:
-        state = runtime.zeros(_LAST_COUNT + 1, np.int32)
+    prepare, rounds = partial(runtime.prepare, program), _FIRST_ROUNDS
+    while True:
         earlier, last = (
             prepare("offer_edges", items, **lists, **regions, state=state, count_at=count_at)
             for count_at in (_EARLIER_COUNT, _LAST_COUNT)
         )
         choose = prepare("choose_edges", items, **lists, **core, nodes=nodes, links=links, state=state)
         settle = prepare("settle_regions", items, **lists, **regions)
-        for offer in [*[earlier] * (_ROUNDS - 1), last]:
+        for offer in [*[earlier] * (rounds - 1), last]:
             for step in (offer, choose, settle):
                 step()
         reported = runtime.download(state).tolist()
-        if reported[_IN_DOUBT]:
-            return None
-    return links
+        if heavy_count := reported[_HEAVY_COUNT]:
+            # Edges over 700 range radii long are rare, and their weights do not fit a key. Their ranks do.
+            heavy = runtime.empty((heavy_count, 2), np.uint64)
+            launch("find_heavy_edges", items, **lists, **image, heavy=heavy, found=runtime.zeros(1, np.int32))
+            ranked = runtime.download(heavy).copy()
+            ranked[:, 0] = np.unique(ranked[:, 0], return_inverse=True)[1]
+            launch("rank_heavy_edges", heavy_count, heavy=runtime.upload(ranked), count=heavy_count, edges=edges)
+        elif reported[_IN_DOUBT] or not reported[_LAST_COUNT]:
+            return None if reported[_IN_DOUBT] else links
+        state, rounds = runtime.zeros(_LAST_COUNT + 1, np.int32), _MORE_ROUNDS
