@@ -125,7 +125,10 @@ class Backend(Protocol):
     device: Device
 
     def host_array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        """An empty array in the memory that the device reads fastest."""
+        """An empty array in the memory that the device reads fastest.
+
+        A GPU's is a `DecodingAllocator`, so an image must not be read with it inside a `stream` block.
+        """
 
     def stream(self, alone: bool = False) -> AbstractContextManager[object]:
         """Wait for a free stream (a queue of work on the device), and hold it for a `with` block.

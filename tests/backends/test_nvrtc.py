@@ -7,13 +7,14 @@ from importlib.resources import files
 
 import numpy as np
 import pytest
+import tifffile
 
 import cuda_kernels
 import pipeline
 from tests.conftest import open_backend
 from tests.support.images import patches
 from tests.support.learning_workload import exercise
-from tests.support.runs import run_on
+from tests.support.runs import config_for, run_on
 
 nvrtc = pytest.importorskip("cuda.bindings.nvrtc", reason="cuda-bindings is not installed")
 
@@ -45,6 +46,8 @@ def test_every_kernel_compiles_for_cuda(monkeypatch, tmp_path):
     exercise(backend)
     monkeypatch.setattr(backend.runtime, "capabilities", dataclasses.replace(backend.runtime.capabilities, halves=True))
     run_on(patches(rng, (20, 20), 3), tmp_path, compute={"device": "opencl"}, output={"filtered": True}, kmeans={})
+    tifffile.imwrite(tmp_path / "a.tif", patches(rng, (20, 20), 3), tile=(16, 16), compression="jpeg")
+    pipeline.run(config_for(tmp_path / "a.tif", tmp_path / "jpeg", compute={"device": "opencl"}))
 
     sources = [path.name for path in files("cuda_kernels").iterdir() if path.name.endswith(".cu")]
     kernels = {name for source in sources for name in cuda_kernels.signatures(source)}

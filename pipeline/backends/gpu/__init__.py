@@ -2,10 +2,12 @@
 
 from functools import partial
 
+from pipeline.algorithms.jpeg import DecodingAllocator
 from pipeline.backends.gpu import hierarchy, pack, points
 from pipeline.backends.gpu.colours import count_colours
 from pipeline.backends.gpu.features import compute_features, to_rgb
 from pipeline.backends.gpu.filter import filter_features
+from pipeline.backends.gpu.jpeg import decode_tiles
 from pipeline.backends.gpu.labels import label_core
 from pipeline.backends.gpu.links import find_links
 from pipeline.backends.gpu.local_statistics import pixel_features
@@ -18,7 +20,7 @@ class GpuBackend:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self.device = runtime.device
-        self.host_array = runtime.host_array
+        self.host_array = DecodingAllocator(runtime.host_array, partial(decode_tiles, runtime))
         self.stream = runtime.stream
         self.zeros = runtime.zeros
         self.to_device = runtime.upload

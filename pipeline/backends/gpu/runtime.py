@@ -142,9 +142,9 @@ class Runtime(ABC):
             self._write(buffer.memory, np.ascontiguousarray(array))
         return buffer
 
-    def download(self, buffer: Buffer) -> np.ndarray:
-        """Copy a buffer to the host, once the work queued before it is complete."""
-        array = self.host_array(buffer.shape, buffer.dtype)
+    def download(self, buffer: Buffer, out: np.ndarray | None = None) -> np.ndarray:
+        """Copy a buffer to the host, once the work queued before it is complete. `out` is like it, and contiguous."""
+        array = self.host_array(buffer.shape, buffer.dtype) if out is None else out
         if array.size:
             self._read(buffer.memory, array)
         return array

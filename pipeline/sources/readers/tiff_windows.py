@@ -3,12 +3,13 @@
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import numpy as np
 
+from pipeline.algorithms.jpeg import DecodingAllocator, Stream
 from pipeline.base.errors import UserError
 from pipeline.base.geometry import Box, Grid, ceil_div, vec
 from pipeline.base.idle_threads import parallel_for
@@ -16,10 +17,13 @@ from pipeline.sources.paths import is_remote, open_binary
 from pipeline.sources.raster import Allocator, overlaps
 from pipeline.sources.readers.errors import errors_named
 from pipeline.sources.readers.tiff_damage import logged_damage
+from pipeline.sources.readers.tiff_jpeg import JpegLayout
 
 _JPEG = 7
 _BAND_VALUES = 2**21  # the fewest that are worth another thread
 _FETCHED_BYTES = 2**24  # of uncompressed rows in one request
+
+_Part = tuple[int, tuple[slice, ...]]  # a page's place among those that are read, and a window of it
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ class TiffReader:
         self._page_axes = dict(zip((a for a in range(5) if self._page_shape[a] > 1), inner, strict=True))
         self._decode, self._header = key.decode, key.jpegheader
         self._whole_jpegs = key.compression == _JPEG and key.jpegheader is None
+        self._jpeg = JpegLayout.of(key) if self._whole_jpegs else None
         self.kind = "tile" if key.is_tiled else "strip"
         piece = (key.tiledepth, key.tilelength, key.tilewidth) if key.is_tiled else (key.rowsperstrip, key.imagewidth)
         self._pieces = Grid(vec(self._page_shape[1:4]), vec(piece))
@@ -83,29 +88,59 @@ class TiffReader:
         numbers = np.arange(len(self._pages)).reshape(self._shape[: self._leading])[selection[: self._leading]]
         pages, gaps = [self._pages[number] for number in np.ravel(numbers)], list[tuple[Any, ...]]()
 
-        def read_band(item: tuple[int, int, tuple[slice, ...]]) -> None:
-            place, row, band = item
-            rows = slice(row, row + band[2].stop - band[2].start)
-            for plane, z, y, x in self._read_page(pages[place], band, by_page[place, :, :, rows]):
-                gaps.append((place, plane, z, slice(row + y.start, row + y.stop), x))
+        def read_part(part: _Part) -> None:
+            place, window = part
+            within = (slice(a.start - b.start, a.stop - b.start) for a, b in zip(window, inner, strict=True))
+            target: tuple[Any, ...] = place, *within
+            gaps.extend((target, gap) for gap in self._read_page(pages[place], window, by_page[target]))
 
-        bands = self._bands(inner)
-        parallel_for(read_band, [(place, *band) for place in range(len(pages)) for band in bands])
+        parts = None
+        if isinstance(allocate, DecodingAllocator):
+            parts = self._decode_on_gpu(allocate, pages, inner, read_part, out=by_page)
+        parallel_for(read_part, itertools.product(range(len(pages)), self._bands(inner)) if parts is None else parts)
         present = np.ones(by_page.shape, bool) if gaps and self._fill is None else None
-        for gap in gaps:
-            by_page[gap] = 0 if self._fill is None else _clamped(self._fill, self._dtype)
+        for target, gap in gaps:
+            by_page[target][gap] = 0 if self._fill is None else _clamped(self._fill, self._dtype)
             if present is not None:
-                present[gap] = False
+                present[target][gap] = False
         return out, None if present is None else present.reshape(out.shape)
 
-    def _bands(self, inner: tuple[slice, ...]) -> list[tuple[int, tuple[slice, ...]]]:
-        """A page's window in bands that share no tile or strip, each with its first row in the window."""
+    def _decode_on_gpu(
+        self,
+        gpu: DecodingAllocator,
+        pages: list[_Page],
+        inner: tuple[slice, ...],
+        read_part: Callable[[_Part], None],
+        out: np.ndarray,
+    ) -> list[_Part] | None:
+        """Have a GPU fill `out`, if it takes such tiles. Returns the parts that are left to read, or None for all."""
+        if self._jpeg is None or not out.size or out.shape[-1] != self._page_shape[4]:
+            return None
+        planes = list(itertools.product(range(len(pages)), range(inner[0].start, inner[0].stop)))
+
+        def fetch(z: int, row: int, columns: range) -> list[Stream]:
+            page, first = pages[planes[z][0]], planes[z][1] * len(self._pieces) + row * self._pieces.strides[1]
+            with errors_named(page.path), open_binary(page.path, page.size) as file:
+                stored = _fetch(file, page, range(first + columns.start, first + columns.stop))
+            return [Stream(data, page.tables) for data in stored]
+
+        def part_of(box: Box) -> _Part:
+            place, plane = planes[box.start[0]]
+            return place, (slice(plane, plane + 1), inner[1], *box.slices[1:], inner[4])
+
+        window = Box((0, inner[2].start, inner[3].start), (len(planes), inner[2].stop, inner[3].stop))
+        left = self._jpeg.decode(
+            gpu, window, fetch, lambda box: read_part(part_of(box)), out.reshape(*window.shape, -1)
+        )
+        return None if left is None else list(map(part_of, left))
+
+    def _bands(self, inner: tuple[slice, ...]) -> list[tuple[slice, ...]]:
+        """A page's window in bands that share no tile or strip."""
         rows, side = inner[2], self._pieces.cell[1]
         row_values = math.prod(part.stop - part.start for a, part in enumerate(inner) if a != 2)
         spans = overlaps(rows.start, rows.stop, side * ceil_div(_BAND_VALUES, max(side * row_values, 1)))
         return [
-            (span.start, (*inner[:2], slice(rows.start + span.start, rows.start + span.stop), *inner[3:]))
-            for _, _, span in spans
+            (*inner[:2], slice(rows.start + span.start, rows.start + span.stop), *inner[3:]) for _, _, span in spans
         ]
 
     def _read_page(self, page: _Page, inner: tuple[slice, ...], out: np.ndarray) -> list[tuple[Any, ...]]:

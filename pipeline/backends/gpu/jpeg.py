@@ -1,0 +1,45 @@
+"""Decode JPEG tiles on a GPU. On the host that takes more time than all else in a run."""
+
+import math
+from contextlib import suppress
+
+import numpy as np
+
+from pipeline.algorithms.jpeg import JpegTiles, Scans, find_scans
+from pipeline.backends.gpu.runtime import Runtime
+from pipeline.base.device import DeviceMemoryError
+from pipeline.base.geometry import ceil_div
+
+_MOST_TILE = 2**22  # pixels, since one group of threads takes a tile
+
+
+def decode_tiles(runtime: Runtime, tiles: JpegTiles, out: np.ndarray) -> np.ndarray:
+    """As `DecodingAllocator.decode`."""
+    if math.prod(tiles.grid.cell) <= _MOST_TILE and (scans := find_scans(tiles, out.shape[-1])):
+        with suppress(DeviceMemoryError), runtime.stream():
+            return _decode(runtime, tiles, scans, out)
+    return np.zeros(len(tiles.streams), bool)
+
+
+def _decode(runtime: Runtime, tiles: JpegTiles, scans: Scans, out: np.ndarray) -> np.ndarray:
+    components, across, down, ycbcr = scans.coding
+    program = runtime.program(
+        "jpeg_scans.cu", "jpeg_pixels.cu", COMPONENTS=components, ACROSS=across, DOWN=down, YCBCR=int(ycbcr)
+    )
+    count, units = len(tiles.streams), math.prod(tiles.grid.cell) // (64 * across * down)
+    tile_blocks = units * (across * down + components - 1)
+    blocks, refused = count * tile_blocks, runtime.zeros(count, bool)
+    both = {
+        "stored": runtime.upload(scans.stored),
+        "scans": runtime.upload(scans.places),
+        "coefficients": runtime.zeros((blocks, 64), np.int16),
+        "refused": refused,
+    }
+    plain = runtime.empty(ceil_div(len(scans.stored), 4), np.uint32)
+    samples, pixels = runtime.empty((blocks, 64), np.uint8), runtime.empty(out.shape, np.uint8)
+    runtime.launch(program, "decode_scans", count * program.threads, **both, units=units, plain=plain)
+    runtime.launch(program, "transform_blocks", blocks, **both, blocks=blocks, tile_blocks=tile_blocks, samples=samples)
+    window = {"tile": tiles.grid.cell, "tiles": tiles.grid.counts, "start": tiles.start, "shape": out.shape[:3]}
+    runtime.launch(program, "paint_tiles", math.prod(out.shape[:3]), samples=samples, **window, pixels=pixels)
+    runtime.download(pixels, out)
+    return ~runtime.download(refused)
