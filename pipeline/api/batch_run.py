@@ -5,6 +5,7 @@ from collections import deque
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -69,6 +70,7 @@ class BatchRun:
 
         def cluster(pixels: int) -> AbstractContextManager[Executor]:
             started = self._cluster(pixels)
+            import_module("pipeline.plan")  # it loads numba, while the workers start
             if self._gains_by_overlap(config):
                 raise Postponed
             return started

@@ -1,7 +1,8 @@
 """A node: the process that starts one machine's workers. Run as `python -m pipeline.cluster.node [NODE_SPEC]`.
 
-It imports Dask, reads its `NodeSpec` and the scheduler's `Contact` from the file or from standard input, forks the
-workers, and restarts any that crashes. It ends when all its workers have ended, or when standard input closes.
+It imports Dask, reads its `NodeSpec` from the file or from standard input, and forks the workers. They open their
+devices while it waits for the scheduler's `Contact`, which is the next line. It restarts any worker that crashes, and
+ends when all have ended, or when standard input closes.
 
 The modules that tasks need are imported before the fork, unless the workers have GPUs: those import them while their
 GPU opens, which takes about as long.
@@ -19,10 +20,12 @@ import tempfile
 import threading
 import traceback
 import uuid
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -56,14 +59,12 @@ def main() -> int:
             slots = pool.submit(plan_workers, compute, node_spec.large, node_spec.job).result()
     if not any(slot.expects_gpu for slot in slots):
         _import(_TASK_MODULES)
-    if not (contact := next(lines, None)):
-        return 0
     for number in _STOP_SIGNALS:
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     name = os.environ[NODE_NAME] if from_file else uuid.uuid4().hex
     with tempfile.TemporaryDirectory(prefix="seamfree-node-", ignore_cleanup_errors=True) as folder:
-        node = _Node(node_spec, Contact.model_validate_json(contact), name, folder, os.pipe())
-        return _supervise(node, slots, [] if from_file else [sys.stdin])
+        node = _Node(node_spec, name, folder, os.pipe())
+        return _supervise(node, slots, lines, [] if from_file else [sys.stdin])
 
 
 def _import(modules: tuple[str, ...]) -> None:
@@ -79,25 +80,41 @@ class _Node:
     """What all workers of this node have in common."""
 
     spec: NodeSpec
-    contact: Contact
     name: str
     folder: str  # for Dask's own files
     pipe: tuple[int, int]  # it closes when the node ends in any way, and the workers then exit
 
 
-def _supervise(node: _Node, slots: list[WorkerSlot], watched: list[Any]) -> int:
+def _supervise(node: _Node, slots: list[WorkerSlot], lines: Iterator[bytes], watched: list[Any]) -> int:
     """Run a worker in each slot, until all have ended or a `watched` file closes. Returns the exit status."""
-    workers = {_fork(node, slot, restarted=False): (slot, _RESTARTS) for slot in slots}
+    workers: dict[int, tuple[WorkerSlot, int]] = {}  # by process id, with the restarts that each has left
+    waiting: list[Connection] = []
     failed = False
+
+    def start(slot: WorkerSlot, restarts: int) -> None:
+        theirs, ours = multiprocessing.Pipe(duplex=False)
+        with theirs:
+            workers[_fork(node, slot, theirs, restarted=restarts < _RESTARTS)] = slot, restarts
+        waiting.append(ours)
+
     try:
-        while workers and not select.select(watched, [], [], 0.1)[0]:
+        for slot in slots:
+            start(slot, _RESTARTS)
+        if not (contact := next(lines, None)):
+            return 0
+        while workers:
+            while waiting:
+                with suppress(BrokenPipeError), waiting.pop() as connection:
+                    connection.send_bytes(contact)
+            if select.select(watched, [], [], 0.1)[0]:
+                break
             pid, status = os.waitpid(-1, os.WNOHANG)
             if pid in workers:
                 slot, restarts = workers.pop(pid)
                 code = os.waitstatus_to_exitcode(status)
                 if code not in (0, _NO_SCHEDULER) and restarts:
                     print(f"a worker ended with status {code}; starting another", file=sys.stderr, flush=True)
-                    workers[_fork(node, slot, restarted=True)] = slot, restarts - 1
+                    start(slot, restarts - 1)
                 else:
                     failed |= code != 0
     finally:
@@ -110,7 +127,7 @@ def _supervise(node: _Node, slots: list[WorkerSlot], watched: list[Any]) -> int:
     return int(failed)
 
 
-def _fork(node: _Node, slot: WorkerSlot, restarted: bool) -> int:
+def _fork(node: _Node, slot: WorkerSlot, from_node: Connection, restarted: bool) -> int:
     """Start a worker process, and return its process id."""
     if pid := os.fork():
         return pid
@@ -121,14 +138,14 @@ def _fork(node: _Node, slot: WorkerSlot, restarted: bool) -> int:
             signal.signal(number, signal.SIG_DFL)
         threading.Thread(target=lambda: os.read(node.pipe[0], 1) or os._exit(0), daemon=True).start()
         os.environ.update(slot.environment)
-        status = _work(node, slot, restarted)
+        status = _work(node, slot, from_node, restarted)
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(status)
 
 
-def _work(node: _Node, slot: WorkerSlot, restarted: bool) -> int:
+def _work(node: _Node, slot: WorkerSlot, from_node: Connection, restarted: bool) -> int:
     """Run a Dask worker until it closes. Returns the exit status."""
     import dask
     from distributed import Security
@@ -136,7 +153,13 @@ def _work(node: _Node, slot: WorkerSlot, restarted: bool) -> int:
     from pipeline.cluster.dask_setup import SETTINGS, dask_log_level, gpu_monitor_if_it_works
     from pipeline.cluster.worker import SlotWorker, warm_up
 
-    spec, address, certificate = node.spec, node.contact.address, node.contact.certificate
+    spec = node.spec
+    share_device(slot.on_device)
+    wake_cuda(choice := "cpu" if slot.cpu_reason else spec.compute.device)
+    _import(_TASK_MODULES)
+    warm_up(choice)
+    contact = Contact.model_validate_json(from_node.recv_bytes())
+    address, certificate = contact.address, contact.certificate
     place = {"host": LOOPBACK} if f"//{LOOPBACK}:" in address else {"interface": spec.interface}
 
     async def serve() -> int:
@@ -149,7 +172,7 @@ def _work(node: _Node, slot: WorkerSlot, restarted: bool) -> int:
                     require_encryption=True,
                     tls_ca_file=certificate,
                     tls_worker_cert=certificate,
-                    tls_worker_key=node.contact.key,
+                    tls_worker_key=contact.key,
                 ),
                 protocol="tls",
                 death_timeout=_CONNECT_SECONDS,
@@ -163,10 +186,6 @@ def _work(node: _Node, slot: WorkerSlot, restarted: bool) -> int:
         await worker.finished()
         return 0
 
-    share_device(slot.on_device)
-    wake_cuda(choice := "cpu" if slot.cpu_reason else spec.compute.device)
-    _import(_TASK_MODULES)
-    warm_up(choice)
     level = logging.CRITICAL if spec.slots else logging.WARNING  # a local node writes to the user's terminal
     with dask.config.set(SETTINGS), dask_log_level(level), gpu_monitor_if_it_works():
         return asyncio.run(serve())

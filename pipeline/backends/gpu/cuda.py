@@ -136,6 +136,7 @@ class CudaRuntime(Runtime):
         return cupy.RawModule(code=program.source("cuda"))
 
     def _kernel(self, module: Any, program: Program, name: str) -> Any:
+        wait_for_stream()  # loading waits for the GPU too, but keeps the other threads from queueing work meanwhile
         kernel = module.get_function(name)
         if program.shared_bytes:
             kernel.max_dynamic_shared_size_bytes = program.shared_bytes
