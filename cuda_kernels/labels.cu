@@ -1,7 +1,7 @@
 // The labelling of a core: its fragments, their run-length encoding and their sums.
 // pipeline/algorithms/run_lengths.py and sums.py describe the results.
-// Constants: CHANNELS, AXES, NDIM, PIXEL, WORD, LIMB_BITS, VALUE_LIMBS, SQUARE_LIMBS, EXTENDED, and the columns *_AT
-// and WIDTH.
+// Constants: CHANNELS, AXES, NDIM, PIXEL, WORD, LIMB_BITS, VALUE_LIMBS, SQUARE_LIMBS, EXTENDED, STAGED, and the
+// columns *_AT and WIDTH.
 //
 // `parent` is the core's flattened components. Rows are cut into words of WORD pixels. A count of fragments and a
 // count of runs are packed in one u64: fragments << 32 | runs.
@@ -100,14 +100,28 @@ FUNCTION i64 power_sum(i64 first, int count, int power) {
     return first * (count * first + 2 * steps) + steps * (2 * count - 1) / 3;
 }
 
-// Add each run's pixels to its fragment's sums, with a thread for each run.
-// `in_extended` is where the core starts in `filtered`, and `in_window` where it starts in `pixels` and `unfiltered`.
-KERNEL add_runs(GLOBAL const u32* RESTRICT values, GLOBAL const u32* RESTRICT places, int runs,
-                GLOBAL const u32* RESTRICT starts, GLOBAL const int* RESTRICT parent, Vec core, Vec origin,
-                GLOBAL const int* RESTRICT filtered, Vec extended, Vec in_extended, GLOBAL const PIXEL* RESTRICT pixels,
-                GLOBAL const int* RESTRICT unfiltered, Vec window, Vec in_window, GLOBAL const Scale* RESTRICT per_grid,
-                GLOBAL i64* sums) {
-    if (ITEM >= runs || values[ITEM] == 0) return;
+FUNCTION void combine(GLOBAL i64* row, int column, i64 value) {
+    if (column >= LOWEST_AT && column < HIGHEST_AT) ATOMIC_MIN64(&row[column], value);
+    else if (value && column >= HIGHEST_AT) ATOMIC_MAX64(&row[column], value);
+    else if (value) ATOMIC_ADD64(&row[column], value);
+}
+
+// Atomic operations are fastest when neighbouring threads take neighbouring addresses. So where the runs' own sums fit
+// shared memory they are put there first, and then taken row by row.
+#if STAGED
+#define ROW LOCAL i64*
+#define PUT(row, column, value) row[column] = (value)
+#else
+#define ROW GLOBAL i64*
+#define PUT combine
+#endif
+
+// Put the sums of this thread's run. False if it has none.
+FUNCTION bool sum_run(GLOBAL const u32* values, GLOBAL const u32* places, int runs, GLOBAL const u32* starts,
+                      GLOBAL const int* parent, Vec core, Vec origin, GLOBAL const int* filtered, Vec extended,
+                      Vec in_extended, GLOBAL const PIXEL* pixels, GLOBAL const int* unfiltered, Vec window,
+                      Vec in_window, GLOBAL const Scale* per_grid, ROW row) {
+    if (ITEM >= runs || values[ITEM] == 0) return false;
     const int word = places[ITEM] / WORD, bit = places[ITEM] % WORD, pixel = first_pixel(word, core) + bit;
     const int row_words = words_of(core).x;
     const Vec at = unravel(pixel, core);
@@ -115,21 +129,20 @@ KERNEL add_runs(GLOBAL const u32* RESTRICT values, GLOBAL const u32* RESTRICT pl
     const int width = later ? WORD - LEADING_ZEROS(later & -later) : min(WORD - bit, core.x - at.x);
     int height = 1;
     if (starts[word] == 1) {
-        if (at.y % STACK && starts[word - row_words] == 1 && parent[pixel - core.x] == parent[pixel]) return;
+        if (at.y % STACK && starts[word - row_words] == 1 && parent[pixel - core.x] == parent[pixel]) return false;
         while ((at.y + height) % STACK && at.y + height < core.y && starts[word + height * row_words] == 1 &&
                parent[pixel + height * core.x] == parent[pixel])
             height++;
     }
 
-    GLOBAL i64* row = sums + (i64)(values[ITEM] - 1) * WIDTH;
     const int lowest[3] = {origin.z + at.z, origin.y + at.y, origin.x + at.x};
     const int highest[3] = {lowest[0], lowest[1] + height - 1, lowest[2] + width - 1};
-    ATOMIC_ADD64(&row[0], width * height);
+    PUT(row, 0, width * height);
 #pragma unroll
     for (int a = 0; a < NDIM; a++) {
-        ATOMIC_ADD64(&row[1 + a], (i64)(lowest[3 - NDIM + a] + highest[3 - NDIM + a]) * width * height / 2);
-        ATOMIC_MIN64(&row[LOWEST_AT + a], lowest[3 - NDIM + a]);
-        ATOMIC_MAX64(&row[HIGHEST_AT + a], highest[3 - NDIM + a]);
+        PUT(row, 1 + a, (i64)(lowest[3 - NDIM + a] + highest[3 - NDIM + a]) * width * height / 2);
+        PUT(row, LOWEST_AT + a, lowest[3 - NDIM + a]);
+        PUT(row, HIGHEST_AT + a, highest[3 - NDIM + a]);
     }
 #if EXTENDED
     // A moment is a sum over a box, and so the product of a sum along each axis.
@@ -143,8 +156,8 @@ KERNEL add_runs(GLOBAL const u32* RESTRICT values, GLOBAL const u32* RESTRICT pl
 #pragma unroll
             for (int axis = 0; axis < 3; axis++)
                 moment *= power_sum(lowest[axis], counts[axis], (axis == a) + (axis == b));
-            ATOMIC_ADD64(&row[column], moment & LIMB);
-            if (moment > LIMB) ATOMIC_ADD64(&row[column + 1], moment >> LIMB_BITS);
+            PUT(row, column, moment & LIMB);
+            PUT(row, column + 1, moment >> LIMB_BITS);
         }
     }
 #endif
@@ -160,14 +173,40 @@ KERNEL add_runs(GLOBAL const u32* RESTRICT values, GLOBAL const u32* RESTRICT pl
                 add_value(samples[(i64)(y * window.x + x) * CHANNELS], per_grid[c], limbs);
             }
         }
-        ATOMIC_ADD64(&row[FEATURES_AT + c], feature);
-        if (EXTENDED) ATOMIC_ADD64(&row[UNFILTERED_AT + c], plain_feature);
+        PUT(row, FEATURES_AT + c, feature);
+        if (EXTENDED) PUT(row, UNFILTERED_AT + c, plain_feature);
 #pragma unroll
-        for (int l = 0; l < VALUE_LIMBS; l++) ATOMIC_ADD64(&row[VALUES_AT + c * VALUE_LIMBS + l], limbs[l]);
+        for (int l = 0; l < VALUE_LIMBS; l++) PUT(row, VALUES_AT + c * VALUE_LIMBS + l, limbs[l]);
 #pragma unroll
         for (int l = 0; l < SQUARE_LIMBS; l++)
-            ATOMIC_ADD64(&row[SQUARES_AT + c * SQUARE_LIMBS + l], limbs[VALUE_LIMBS + l]);
+            PUT(row, SQUARES_AT + c * SQUARE_LIMBS + l, limbs[VALUE_LIMBS + l]);
     }
+    return true;
+}
+
+// Add each run's pixels to its fragment's sums, with a thread for each run.
+// `in_extended` is where the core starts in `filtered`, and `in_window` where it starts in `pixels` and `unfiltered`.
+KERNEL add_runs(GLOBAL const u32* RESTRICT values, GLOBAL const u32* RESTRICT places, int runs,
+                GLOBAL const u32* RESTRICT starts, GLOBAL const int* RESTRICT parent, Vec core, Vec origin,
+                GLOBAL const int* RESTRICT filtered, Vec extended, Vec in_extended, GLOBAL const PIXEL* RESTRICT pixels,
+                GLOBAL const int* RESTRICT unfiltered, Vec window, Vec in_window, GLOBAL const Scale* RESTRICT per_grid,
+                GLOBAL i64* sums) {
+    const i64 first = ITEM < runs ? ((i64)values[ITEM] - 1) * WIDTH : 0;
+#if STAGED
+    SHARED i64 staged[THREADS][WIDTH | 1], firsts[THREADS];
+    ROW row = staged[THREAD];
+    for (int column = 0; column < WIDTH; column++) row[column] = 0;
+#else
+    ROW row = sums + first;
+#endif
+    const bool any = sum_run(values, places, runs, starts, parent, core, origin, filtered, extended, in_extended, pixels,
+                             unfiltered, window, in_window, per_grid, row);
+#if STAGED
+    firsts[THREAD] = any ? first : -1;
+    BARRIER();
+    for (int i = THREAD; i < THREADS * WIDTH; i += THREADS)
+        if (firsts[i / WIDTH] >= 0) combine(sums + firsts[i / WIDTH], i % WIDTH, staged[i / WIDTH][i % WIDTH]);
+#endif
 }
 
 // The links out of the core's last layer along z, then y, then x.

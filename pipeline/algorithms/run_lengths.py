@@ -119,14 +119,16 @@ def _encode(labels: np.ndarray, starts: np.ndarray) -> np.ndarray:
 @jit
 def _number(values: np.ndarray, numbers: np.ndarray) -> np.ndarray:
     """Number the values, through a small cache of those met lately. Returns the value of each number."""
-    labels, recent, count = np.zeros(len(values) + 1, values.dtype), np.zeros(2**16, np.uint32), 0
-    for run, value in enumerate(values):
-        slot = np.uint16(value)
-        if labels[recent[slot]] != value:
-            count += 1
-            recent[slot], labels[count] = count, value
-        numbers[run] = recent[slot]
-    return labels[: count + 1].copy()
+    labels, count = np.empty(len(values) + 1, values.dtype), np.uint64(0)
+    labels[0], recent = 0, np.zeros((2**14, 2), values.dtype)  # a value and its number
+    for run in range(np.uint64(len(values))):
+        value = values[run]
+        slot = np.uint64(value) & np.uint64(len(recent) - 1)
+        if recent[slot, 0] != value:
+            count += np.uint64(1)
+            recent[slot, 0], recent[slot, 1], labels[count] = value, count, value
+        numbers[run] = recent[slot, 1]
+    return labels[: int(count) + 1].copy()
 
 
 @jit

@@ -44,9 +44,18 @@ def using_gpu(gpu: int) -> Iterator[None]:
 
 def wait_for_stream() -> None:
     """Sleep until this thread's current stream is done. Its own `synchronize` would spin on a core."""
-    if not cupy.cuda.get_current_stream().done:
-        done = cupy.cuda.Event(block=True, disable_timing=True)
+    with _waiting_for_earlier_work():
+        pass
+
+
+@contextmanager
+def _waiting_for_earlier_work() -> Iterator[None]:
+    """After the block, sleep until the work that was queued before it is done."""
+    done = None if cupy.cuda.get_current_stream().done else cupy.cuda.Event(block=True, disable_timing=True)
+    if done is not None:
         done.record()
+    yield
+    if done is not None:
         done.synchronize()
 
 
@@ -154,7 +163,8 @@ class CudaRuntime(Runtime):
     def _write(self, memory: Any, array: np.ndarray) -> None:
         memory.data.copy_from_host_async(array.ctypes.data, array.nbytes)
 
-    def _read(self, memory: Any, array: np.ndarray) -> None:
-        wait_for_stream()
-        memory.data.copy_to_host_async(array.ctypes.data, array.nbytes)
-        cupy.cuda.get_current_stream().synchronize()  # a copy ends sooner than a sleeping thread wakes
+    def _read(self, copies: list[tuple[Any, np.ndarray]]) -> None:
+        with _waiting_for_earlier_work():  # so the copies run while this thread wakes
+            for memory, array in copies:
+                memory.data.copy_to_host_async(array.ctypes.data, array.nbytes)
+        cupy.cuda.get_current_stream().synchronize()

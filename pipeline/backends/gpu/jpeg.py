@@ -41,5 +41,4 @@ def _decode(runtime: Runtime, tiles: JpegTiles, scans: Scans, out: np.ndarray) -
     runtime.launch(program, "transform_blocks", blocks, **both, blocks=blocks, tile_blocks=tile_blocks, samples=samples)
     window = {"tile": tiles.grid.cell, "tiles": tiles.grid.counts, "start": tiles.start, "shape": out.shape[:3]}
     runtime.launch(program, "paint_tiles", math.prod(out.shape[:3]), samples=samples, **window, pixels=pixels)
-    runtime.download(pixels, out)
-    return ~runtime.download(refused)
+    return ~runtime.download_all([pixels, refused], into=[out])[1]

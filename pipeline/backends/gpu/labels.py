@@ -11,6 +11,9 @@ from pipeline.backends.gpu.links import components
 from pipeline.backends.gpu.runtime import Program, Runtime
 from pipeline.base.geometry import Box, ceil_div
 
+_THREADS = 128
+_STAGE_BYTES = 2**15  # of shared memory, which every OpenCL GPU has
+
 
 def label_core(
     runtime: Runtime, features: Features, filtered: Buffer, links: Buffer, boxes: ChunkBoxes, layout: SumLayout
@@ -21,7 +24,10 @@ def label_core(
     columns = ("features_at", "values_at", "squares_at", "unfiltered_at", "moments_at", "lowest_at", "highest_at")
     defines = {name.upper(): getattr(layout, name) for name in (*sizes, *columns)}
     defines |= {"WORD": WORD, "LIMB_BITS": LIMB_BITS, "EXTENDED": int(layout.extended)}
-    program = runtime.program("labels.cu", AXES=links.shape[3], PIXEL=c_type(features.pixels.dtype), **defines)
+    defines |= {"STAGED": int(8 * _THREADS * (layout.width + 2) <= _STAGE_BYTES)}
+    program = runtime.program(
+        "labels.cu", threads=_THREADS, AXES=links.shape[3], PIXEL=c_type(features.pixels.dtype), **defines
+    )
     parent = components(runtime, filtered, links, inner)
 
     words = Box.of((*core.shape[:2], ceil_div(core.shape[2], WORD)))
@@ -76,20 +82,22 @@ def label_core(
     contacts = None
     if layout.extended:
         contacts = find_contacts(runtime, starts, values, places, core.shape, fragments, layout.ndim, links.shape[3])
-    crossings = _crossings(runtime, program, links, inner)
-    encoded = RunLengths(runtime.download(starts), runtime.download(values))
-    return Fragments(encoded, runtime.download(firsts), runtime.download(sums), crossings, contacts)
+    found = runtime.download_all([starts, values, firsts, sums, _crossings(runtime, program, links, inner)])
+    return Fragments(RunLengths(*found[:2]), found[2], found[3], _by_axis(found[4], inner, links.shape[3]), contacts)
 
 
-def _crossings(runtime: Runtime, program: Program, links: Buffer, core: Box) -> tuple[np.ndarray, ...]:
-    """For each axis, which pixels of the core's last layer link to the next chunk."""
-    flat_axes = 3 - links.shape[3]
-    faces = [core.section(axis, 0) for axis in range(3)]
-    ends = np.cumsum([face.size for face in faces[flat_axes:]])
-    joined = runtime.empty(int(ends[-1]), bool)
-    boxes = {"extended": links.shape[:3], "in_extended": core.start, "core": core.shape}
-    runtime.launch(program, "copy_crossings", int(ends[-1]), links=links, **boxes, crossings=joined)
-    linked = np.split(runtime.download(joined), ends[:-1])
+def _crossings(runtime: Runtime, program: Program, links: Buffer, core: Box) -> Buffer:
+    """Which pixels of the core's last layer link to the next chunk, for one axis of the links after another."""
+    count = sum(core.section(axis, 0).size for axis in range(3 - links.shape[3], 3))
+    joined, boxes = runtime.empty(count, bool), {"extended": links.shape[:3], "in_extended": core.start}
+    runtime.launch(program, "copy_crossings", count, links=links, **boxes, core=core.shape, crossings=joined)
+    return joined
+
+
+def _by_axis(crossings: np.ndarray, core: Box, axes: int) -> tuple[np.ndarray, ...]:
+    """Those as `Fragments.crossings`."""
+    flat_axes, faces = 3 - axes, [core.section(axis, 0) for axis in range(3)]
+    linked = np.split(crossings, np.cumsum([face.size for face in faces[flat_axes:-1]]))
     return tuple(
         linked[axis - flat_axes].reshape(face.shape) if axis >= flat_axes else np.broadcast_to(False, face.shape)
         for axis, face in enumerate(faces)

@@ -117,5 +117,6 @@ class OpenClRuntime(Runtime):
     def _write(self, memory: Any, array: np.ndarray) -> None:
         cl.enqueue_copy(self._current.queue, memory, array)
 
-    def _read(self, memory: Any, array: np.ndarray) -> None:
-        cl.enqueue_copy(self._current.queue, array, memory)
+    def _read(self, copies: list[tuple[Any, np.ndarray]]) -> None:
+        for memory, array in copies:
+            cl.enqueue_copy(self._current.queue, array, memory)

@@ -4,7 +4,7 @@ import math
 import threading
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -142,12 +142,15 @@ class Runtime(ABC):
             self._write(buffer.memory, np.ascontiguousarray(array))
         return buffer
 
-    def download(self, buffer: Buffer, out: np.ndarray | None = None) -> np.ndarray:
-        """Copy a buffer to the host, once the work queued before it is complete. `out` is like it, and contiguous."""
-        array = self.host_array(buffer.shape, buffer.dtype) if out is None else out
-        if array.size:
-            self._read(buffer.memory, array)
-        return array
+    def download(self, buffer: Buffer) -> np.ndarray:
+        """Copy a buffer to the host, once the work queued before it is complete."""
+        return self.download_all([buffer])[0]
+
+    def download_all(self, buffers: Sequence[Buffer], into: Sequence[np.ndarray] = ()) -> list[np.ndarray]:
+        """As `download` of each, with one wait. The first ones go `into` arrays from `host_array`."""
+        arrays = [*into, *(self.host_array(buffer.shape, buffer.dtype) for buffer in buffers[len(into) :])]
+        self._read([(buffer.memory, array) for buffer, array in zip(buffers, arrays, strict=True) if array.size])
+        return arrays
 
     def host_array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         """An empty array in the host memory that the device copies fastest."""
@@ -183,7 +186,7 @@ class Runtime(ABC):
     def _write(self, memory: Any, array: np.ndarray) -> None: ...
 
     @abstractmethod
-    def _read(self, memory: Any, array: np.ndarray) -> None: ...
+    def _read(self, copies: list[tuple[Any, np.ndarray]]) -> None: ...
 
 
 def _nothing() -> None:
