@@ -8,7 +8,7 @@ from dask.utils import parse_bytes
 from pipeline.api.batch import configs_of, for_one_image, is_batch
 from pipeline.backends import get_backend
 from pipeline.base.device import Device, Hardware
-from pipeline.cluster import LARGE
+from pipeline.cluster import LARGE, is_host_bound
 from pipeline.cluster.resources import plan_workers
 from pipeline.config import Config
 from pipeline.plan import make_plan
@@ -48,4 +48,5 @@ def _hardware(config: Config, pixels: int) -> Hardware:
             share = 16 * 10**9 // math.ceil(per_job / gpus)
             device = Device("opencl" if choice == "opencl" else "cuda", "a GPU (assumed to have 16 GB)", share, 2)
         return Hardware(device, threads, parse_bytes(cluster.memory) // per_job, cluster.jobs * per_job)
-    return plan_workers(config.compute, pixels >= LARGE)[0].hardware(get_backend(config.compute.device).device)
+    slots = plan_workers(config.compute, pixels >= LARGE, host_bound=is_host_bound(config, pixels))
+    return slots[0].hardware(get_backend(config.compute.device).device)

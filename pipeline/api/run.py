@@ -16,7 +16,7 @@ from pipeline.base.guard import Guard
 from pipeline.base.limits import check_chunk_count
 from pipeline.base.retry import retry
 from pipeline.base.warning_log import collected_warnings
-from pipeline.cluster import Start, start_cluster
+from pipeline.cluster import Start, is_host_bound, start_cluster
 from pipeline.config import Config, load_config
 from pipeline.config.load import ConfigLike
 from pipeline.results import batch as batches
@@ -30,6 +30,9 @@ from pipeline.sources import FileSource
 from pipeline.sources.image import per_axis
 
 if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+
+    from pipeline.cluster.executor import Executor
     from pipeline.plan.shared import Shared
 
 log = logging.getLogger(__name__)
@@ -96,7 +99,7 @@ def run_loaded(
             protected.setdefault(key, []).extend(paths)
     _check_performance_report(config, Guard(protected))
     batch = Batch(config.output.path, Guard(protected), bool(config.zones), card_of, batch_page)
-    start = partial(start_cluster, config.compute, config.cluster)
+    start = partial(_start_cluster, config)
     BatchRun(configs, batch, overwrite, partial(run_one, protected=protected), start).run(config, everyone)
     return batch
 
@@ -105,9 +108,13 @@ def run_one(
     config: Config, overwrite: bool, protected: _Protected, shared: "Shared | None" = None, start: Start | None = None
 ) -> Result:
     """Run one image. `shared` is what it has in common with others. Without `start` it has a cluster of its own."""
-    start = start or partial(start_cluster, config.compute, config.cluster)
+    start = start or partial(_start_cluster, config)
     with collected_warnings() as warnings:
         return _run_one(config, overwrite, start, protected, shared, warnings)
+
+
+def _start_cluster(config: Config, pixels: int) -> "AbstractContextManager[Executor]":
+    return start_cluster(config.compute, config.cluster, pixels, is_host_bound(config, pixels))
 
 
 def _run_one(

@@ -60,6 +60,7 @@ def streams_for(memory: int) -> int:
     """The number of streams that this process opens on a device with so many bytes.
 
     Two keep a GPU busy while one waits for the host, and a third helps where there is room. Workers share that number.
-    With more, all chunks would leave the GPU at the same time, and it would idle while the next ones are decoded.
+    Each gets a second one, for its copies to run beside its kernels, if two of the largest chunks fit its memory.
     """
-    return -(-(3 if memory >= 24 * 2**30 else 2) // _workers_on_device)
+    shared = -(-(3 if memory >= 24 * 2**30 else 2) // _workers_on_device)
+    return max(shared, 2 if memory // _workers_on_device >= 28 * 2**30 else 1)

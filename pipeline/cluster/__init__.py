@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pipeline.cluster.dask_executor import DaskExecutor
     from pipeline.cluster.executor import Executor
+    from pipeline.config import Config
     from pipeline.config.compute import ClusterConfig, ComputeConfig
 
 Start = Callable[[int], AbstractContextManager["Executor"]]  # gives a cluster for about so many pixels
@@ -19,13 +20,21 @@ Start = Callable[[int], AbstractContextManager["Executor"]]  # gives a cluster f
 LARGE = 2**29  # pixels; on fewer, starting several workers for each GPU costs more than it gains
 
 
+def is_host_bound(config: "Config", pixels: int) -> bool:
+    """Whether a run spends so long on its regions, which is work for the host, that it gains by more workers."""
+    learns_rows = any(section and section.over != "pixels" for section in (config.kmeans, config.svm))
+    return pixels >= 4 * LARGE and bool(config.objects or learns_rows)
+
+
 @contextmanager
-def start_cluster(compute: "ComputeConfig", cluster: "ClusterConfig", pixels: int) -> Iterator["DaskExecutor"]:
+def start_cluster(
+    compute: "ComputeConfig", cluster: "ClusterConfig", pixels: int, host_bound: bool = False
+) -> Iterator["DaskExecutor"]:
     """Start a cluster for a run of about this many pixels, and stop it when the block ends."""
     from pipeline.cluster.launch import choose_launcher  # `node_process` must be quick to import
 
     with ExitStack() as stack:
-        launcher = choose_launcher(compute, cluster, pixels >= LARGE)
+        launcher = choose_launcher(compute, cluster, pixels >= LARGE, host_bound)
         if launcher is not None:
             stack.callback(launcher.stop)
             launcher.prepare()

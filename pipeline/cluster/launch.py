@@ -96,16 +96,18 @@ class ProcessLauncher(Launcher):
                 self._process.terminate()
 
 
-def choose_launcher(compute: ComputeConfig, cluster: ClusterConfig, large: bool) -> Launcher | None:
+def choose_launcher(
+    compute: ComputeConfig, cluster: ClusterConfig, large: bool, host_bound: bool = False
+) -> Launcher | None:
     """The launcher for `cluster.kind`. None for an external cluster, and for one worker in this process."""
     compute = compute.model_copy(update={"scratch": None})  # nodes do not need the path, and it may not be valid JSON
-    node_spec = NodeSpec(compute=compute, large=large, interface=cluster.interface)
+    node_spec = NodeSpec(compute=compute, large=large, host_bound=host_bound, interface=cluster.interface)
     if cluster.kind != "local":
         drop_early_node()
     if cluster.kind == "external":
         return None
     if cluster.kind == "local":
-        slots = plan_workers(compute, large)
+        slots = plan_workers(compute, large, host_bound=host_bound)
         if (len(slots) == 1 and slots[0].default_device) or not hasattr(os, "fork"):
             drop_early_node()
             wake_cuda(compute.device)

@@ -56,7 +56,7 @@ def main() -> int:
         slots = list(node_spec.slots)
     else:  # a child process lists the GPUs, because a process that has used a GPU driver cannot fork safely
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-            slots = pool.submit(plan_workers, compute, node_spec.large, node_spec.job).result()
+            slots = pool.submit(plan_workers, compute, node_spec.large, node_spec.job, node_spec.host_bound).result()
     if not any(slot.expects_gpu for slot in slots):
         _import(_TASK_MODULES)
     for number in _STOP_SIGNALS:

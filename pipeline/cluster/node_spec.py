@@ -24,6 +24,7 @@ class NodeSpec(_Message, frozen=True):
 
     compute: ComputeConfig
     large: bool  # whether the run is large enough for several workers on each GPU
+    host_bound: bool = False  # whether it gains by twice as many
     interface: str | None = None  # the network that workers listen on
     job: JobRequest | None = None  # set for a node in a submitted job
     slots: tuple[WorkerSlot, ...] | None = None  # set for a local node; any other plans its workers itself

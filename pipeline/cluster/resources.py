@@ -10,7 +10,7 @@ from pipeline.config.compute import ComputeConfig
 
 log = logging.getLogger(__name__)
 
-THREADS_ON_A_GPU = 4  # for each worker; more threads would wait for the GIL while they decode tiles
+_THREADS_ON_A_GPU = {False: 4, True: 2}  # of a worker, by whether the host bounds the run; more would wait for the GIL
 _GPU_BYTES = 8 * 2**30  # the least GPU memory for each of several workers on one GPU
 
 
@@ -42,7 +42,9 @@ class WorkerSlot:
         return Hardware(replace(device, memory=memory), self.threads, self.memory, self.on_machine)
 
 
-def plan_workers(compute: ComputeConfig, large: bool, job: JobRequest | None = None) -> list[WorkerSlot]:
+def plan_workers(
+    compute: ComputeConfig, large: bool, job: JobRequest | None = None, host_bound: bool = False
+) -> list[WorkerSlot]:
     """Plan this machine's workers: one for the CPU, or one for each GPU, or several for each if the run is `large`."""
     cores, memory, gpus, cpu_reason = allowed_cores(), allowed_memory(), find_gpus(compute.device), ""
     if job is not None:
@@ -52,7 +54,8 @@ def plan_workers(compute: ComputeConfig, large: bool, job: JobRequest | None = N
                 gpus = sorted(gpus, key=lambda gpu: -gpu.memory)[: job.gpus]
             elif compute.device == "auto":
                 gpus, cpu_reason = [], "the job did not ask for a GPU: set cluster.gpus"
-    devices = _device_of_each_worker(compute, gpus or [Gpu({}, 0, default=True)], cores if large else 0)
+    most = cores // _THREADS_ON_A_GPU[host_bound] if large else 0
+    devices = _device_of_each_worker(compute, gpus or [Gpu({}, 0, default=True)], most)
     count = len(devices)
     return [
         WorkerSlot(
@@ -69,11 +72,10 @@ def plan_workers(compute: ComputeConfig, large: bool, job: JobRequest | None = N
     ]
 
 
-def _device_of_each_worker(compute: ComputeConfig, devices: list[Gpu], cores: int) -> list[Gpu]:
-    """With `compute.workers: auto`, each device gets one worker, or as many as its memory and `cores` allow."""
+def _device_of_each_worker(compute: ComputeConfig, devices: list[Gpu], most: int) -> list[Gpu]:
+    """With `compute.workers: auto`, each device gets one worker, or as many as fit it, up to `most` in all."""
     if compute.workers == "auto":
-        most = cores // len(devices) // THREADS_ON_A_GPU
-        counts = [max(min(most, device.memory // _GPU_BYTES), 1) for device in devices]
+        counts = [max(min(most // len(devices), device.memory // _GPU_BYTES), 1) for device in devices]
     else:
         counts = [len(range(number, compute.workers, len(devices))) for number in range(len(devices))]
     chosen = [

@@ -14,8 +14,8 @@ import pytest
 
 from pipeline.api.dry_run import describe_run
 from pipeline.base import machine
-from pipeline.base.device import OPENCL_DEVICE, Device
-from pipeline.cluster import gpus
+from pipeline.base.device import OPENCL_DEVICE, Device, streams_for
+from pipeline.cluster import gpus, is_host_bound
 from pipeline.cluster.gpus import cuda_gpus
 from pipeline.cluster.launch import choose_launcher
 from pipeline.cluster.resources import JobRequest, plan_workers
@@ -189,8 +189,24 @@ def test_a_large_run_gets_as_many_workers_on_each_gpu_as_it_has_room_for(nvml):
     slots = plan_workers(ComputeConfig(), large=True)
     assert Counter(entries(slots)) == {A: 4, B: 2}
     assert slots[0].hardware(Device("cuda", "", 80 * GIB)).device.memory == 20 * GIB
+    assert Counter(entries(plan_workers(ComputeConfig(), large=True, host_bound=True))) == {A: 8, B: 2}
     nvml([{"free": 7}])
     assert entries(plan_workers(ComputeConfig(), large=True)) == [A]
+
+
+@pytest.mark.parametrize(
+    ("sections", "bound"),
+    [({}, False), ({"kmeans": {}}, False), ({"kmeans": {"over": "regions"}}, True), ({"objects": {}}, True)],
+)
+def test_the_host_bounds_a_very_large_run_that_goes_on_with_its_regions(sections, bound):
+    config = load_config({"input": {"path": "a.tif"}, "meanshift": {}, "output": {"path": "out"}, **sections})
+    assert (is_host_bound(config, 4 * 10**9), is_host_bound(config, 10**9)) == (bound, False)
+
+
+@pytest.mark.parametrize(("gib", "workers", "streams"), [(8, 1, 2), (80, 1, 3), (80, 4, 1), (140, 4, 2), (140, 8, 1)])
+def test_workers_that_share_a_gpu_get_a_second_stream_where_there_is_room(monkeypatch, gib, workers, streams):
+    monkeypatch.setattr("pipeline.base.device._workers_on_device", workers)
+    assert streams_for(gib * GIB) == streams
 
 
 @pytest.mark.parametrize("workers", ["auto", 4])
