@@ -16,8 +16,8 @@ from pipeline.config.input import InputConfig
 from pipeline.results.omezarr import LayerWriter, ReadBox, reader_of
 from pipeline.sources import notices, open_image
 from pipeline.sources.image import Image
-from pipeline.stages.layers import write_layer
 from pipeline.stages.runner import StageRunner, TaskContext
+from pipeline.stages.shards import write_layer
 
 _TASK_BYTES = 2**26
 

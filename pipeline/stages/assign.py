@@ -8,6 +8,7 @@ import numpy as np
 
 from pipeline.backends import get_backend
 from pipeline.base.errors import UserError
+from pipeline.base.geometry import Box
 from pipeline.results.layers import CLASSES, CLUSTERS, Layer
 from pipeline.results.manifest import OutputWriter, StoredFile
 from pipeline.results.record import KMeansRecord, SvmRecord
@@ -15,9 +16,11 @@ from pipeline.results.table import names_column, read_part, write_part
 from pipeline.results.tally import Tally
 from pipeline.stages.kmeans import tally_of
 from pipeline.stages.kmeans.points import cluster_dtype, clusters_of
-from pipeline.stages.layers import NumberedLayer, paint_chunks
+from pipeline.stages.layers import NumberedLayer, check_tally, openers_of, writer_of
 from pipeline.stages.lookup import Lookup, by_label, read_relabelled
+from pipeline.stages.packing import OpenChunks
 from pipeline.stages.runner import StageRunner, TaskContext
+from pipeline.stages.shards import Openers, write_layers
 
 if TYPE_CHECKING:
     from pipeline.stages.svm import StoredModel
@@ -38,22 +41,25 @@ def assign(
             f"{stored.layer.path(stored.folder)} does not agree with its table: a file of one is missing or damaged"
         )
 
-    def paint(runner: StageRunner, layer: Layer, dtype: np.dtype, expected: Tally) -> None:
-        lookup = Lookup(_key(stored.layer), layer.noun, dtype.name, firsts)
-        read = partial(read_relabelled, open_chunks=numbered.open_chunks, relabel=lookup.take, dtype=dtype.name)
-        paint_chunks(runner, layer, dtype.name, read, expected)
+    wanted: dict[Layer, tuple[np.dtype, Tally]] = {}
+    if loaded := model and model.load():
+        wanted[CLASSES] = loaded.values.dtype, Tally.of(loaded.values, areas)
+    if clusters:
+        wanted[CLUSTERS] = cluster_dtype(len(clusters.centers)), tally_of(clusters)
+    if wanted:
+        writers = {layer.name: writer_of(runner, layer, dtype.name) for layer, (dtype, _) in wanted.items()}
+        lookups = [Lookup(_key(stored.layer), layer.noun, dtype.name, firsts) for layer, (dtype, _) in wanted.items()]
+        painted = write_layers(runner, writers, partial(_open_all, open_chunks=numbered.open_chunks, lookups=lookups))
+        for (layer, (_, expected)), tally in zip(wanted.items(), painted, strict=True):
+            check_tally(layer, tally, expected)
+    return loaded.with_areas(runner.context.plan.image, areas) if loaded else None
 
-    def paint_clusters(runner: StageRunner) -> None:
-        if clusters:
-            paint(runner, CLUSTERS, cluster_dtype(len(clusters.centers)), tally_of(clusters))
 
-    if not model:
-        paint_clusters(runner)
-        return None
-    loaded = model.load()
-    with runner.beside(paint_clusters):
-        paint(runner, CLASSES, loaded.values.dtype, Tally.of(loaded.values, areas))
-    return loaded.with_areas(runner.context.plan.image, areas)
+def _open_all(context: TaskContext, block: Box, open_chunks: OpenChunks, lookups: list[Lookup]) -> list[Openers]:
+    """The values of each lookup in a block, whose labels are read once for all."""
+    chunks = open_chunks(context, block)
+    read = partial(read_relabelled, open_chunks=lambda *_: chunks)
+    return [openers_of(partial(read, relabel=each.take, dtype=each.dtype)) for each in lookups]
 
 
 def _key(layer: Layer) -> str:

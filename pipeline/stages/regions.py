@@ -25,9 +25,10 @@ from pipeline.results.segmentation import Segmentation
 from pipeline.sources.shared_tiles import sharing_tiles
 from pipeline.stages import numbering
 from pipeline.stages.components import add_measured
-from pipeline.stages.layers import NumberedLayer, assembler, label_dtype, paint, paint_chunks
+from pipeline.stages.layers import NumberedLayer, label_dtype, paint, paint_chunks
 from pipeline.stages.merging import Reduction
 from pipeline.stages.runner import StageRunner, TaskContext
+from pipeline.stages.shards import assembler
 
 if TYPE_CHECKING:
     from pipeline.results.hierarchy import Hierarchy

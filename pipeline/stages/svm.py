@@ -27,8 +27,9 @@ from pipeline.results.omezarr import ReadBox
 from pipeline.results.record import SvmRecord
 from pipeline.results.tally import Tally
 from pipeline.stages.fitting import in_pieces
-from pipeline.stages.layers import NumberedLayer, assembler, labels_at, paint
+from pipeline.stages.layers import NumberedLayer, labels_at, paint
 from pipeline.stages.runner import StageRunner, TaskContext
+from pipeline.stages.shards import assembler
 
 _BLOCK_BYTES = {False: 2**25, True: 2**30}  # of the features that are made at once, by whether the device is a GPU
 

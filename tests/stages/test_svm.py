@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import tifffile
+import zarr
 
 import pipeline
 from pipeline.api.train import train
@@ -125,6 +126,20 @@ def test_earlier_regions_give_the_same_result_even_for_a_copied_image(tmp_path, 
     clustered = pipeline.run(learning_config(tmp_path / "a.tif", tmp_path / "clustered", **sections))
     assert clustered.table.schema.names == [*earlier.table.schema.names[:-2], "cluster"]
     assert np.array_equal(clustered.clusters[:], 4 - earlier.classes[:])
+
+
+def test_classes_and_clusters_that_are_written_together_each_get_their_own_pyramid(tmp_path, device):
+    annotated(tmp_path)
+    image, truth = stripes(["tumour", "stroma", "fat", "tumour"] * 44)  # two shards, and two passes of the pyramid
+    save(tmp_path / "a.tif", image)
+    sections = {"kmeans": {"over": "regions", "clusters": 3}, "meanshift": {"min_size": 10, "spatial_radius": 2}}
+    result = classify(tmp_path, svm={"over": "regions"}, compute={"device": device}, **sections)
+    assert np.array_equal(result.classes[:], truth)
+    assert {"classes", "clusters"} <= set(result.summary["seconds"])
+    for level in range(5):
+        expected = truth[:: 2**level, :: 2**level]
+        for name, labels in (("classes", expected), ("clusters", 4 - expected)):
+            assert np.array_equal(zarr.open_array(result.path / f"{name}.ome.zarr" / str(level), mode="r")[:], labels)
 
 
 @pytest.mark.parametrize(("over", "key"), [("pixels", "classify"), ("regions", "regions.assign")])

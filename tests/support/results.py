@@ -15,8 +15,8 @@ from pipeline.results.manifest import OutputWriter
 from pipeline.results.omezarr import LayerWriter, reader_of
 from pipeline.results.table import part_name, write_part
 from pipeline.sources import open_image
-from pipeline.stages.layers import write_layer
 from pipeline.stages.runner import StageRunner
+from pipeline.stages.shards import write_layer
 from tests.support.runs import config_for, save
 
 

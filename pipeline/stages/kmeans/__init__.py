@@ -38,9 +38,10 @@ from pipeline.stages.kmeans.points import (
     read_stored,
     store_rows,
 )
-from pipeline.stages.layers import assembler, paint
+from pipeline.stages.layers import paint
 from pipeline.stages.packing import Painter
 from pipeline.stages.runner import StageRunner, TaskContext
+from pipeline.stages.shards import assembler
 
 _RESIDENT = 2**22  # features that one thread takes through all passes, if they are in several sets
 _RESIDENT_ON_GPU = 32  # times as many, where they take at most a quarter of its memory
