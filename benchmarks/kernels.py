@@ -1,22 +1,25 @@
-"""Benchmarks of the GPU's mean-shift kernels alone, compared with a plain float filter."""
+"""Benchmarks of the GPU's kernels alone, compared with a plain float filter and with the host's JPEG decoder."""
 
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmarks.common import Row, crop_of, median_seconds, mosaic
+from benchmarks.common import Row, crop_of, median_seconds, mosaic, write_mosaic
 from pipeline.algorithms.backend import Backend, ChunkBoxes
 from pipeline.algorithms.chunk import RegionSpec
 from pipeline.algorithms.features import Pixels
 from pipeline.backends import get_backend
 from pipeline.base.errors import UserError
 from pipeline.base.geometry import Box
-from pipeline.config.input import Selection
+from pipeline.config.input import InputConfig, Selection
 from pipeline.config.schema import FeaturesConfig, MeanShiftConfig
 from pipeline.plan.regions import make_region_spec
+from pipeline.sources import open_image
 from pipeline.sources.image import Image
 from pipeline.sources.raster import array_raster
 from pipeline.sources.scaling import choose_scaling
@@ -137,6 +140,19 @@ def rows(slide: Path) -> Iterator[Row]:
             yield _opencl_row(case, seconds, filtered)
     rate = tissue.box.size / time_regions(cuda, tissue) / 1e6
     yield Row("links, labels and sums, 4096²", f"{rate:,.0f} Mpx/s", "2,500 Mpx/s", rate >= 2500)
+    yield _jpeg_row(cuda, crop)
+
+
+def _jpeg_row(backend: Backend, crop: np.ndarray) -> Row:
+    with tempfile.TemporaryDirectory() as name:
+        image = open_image(InputConfig(path=str(write_mosaic(Path(name, "mosaic.tif"), crop, 4096))))
+        reads = [partial(image.read, image.whole, allocate) for allocate in (backend.host_array, np.empty)]
+        if not np.array_equal(*(read().values for read in reads)):
+            raise AssertionError("the GPU decodes other values than the host")
+        gpu, host = map(median_seconds, reads)
+    return Row(
+        "reading JPEG tiles, 4096²", f"{image.whole.size / gpu / 1e6:,.0f} Mpx/s, {host / gpu:.0f} times one core"
+    )
 
 
 def _opencl_row(case: Case, cuda_seconds: float, expected: np.ndarray) -> Row:
