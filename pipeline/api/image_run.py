@@ -39,6 +39,7 @@ from pipeline.stages.sequence import run_stages
 log = logging.getLogger(__name__)
 
 _PLAN = TypeAdapter(Plan)
+_READING_SECONDS = 0.5  # in which a worker in this process needs the GIL, to read the chunks for which a GPU waits
 # Seconds before each repair of one stage. Together they outlast the minute for which NFS remembers an absent name.
 REPAIR_WAITS = (0, 0, 0.1, 0.2, 0.5, 1, 2, 4, *[8] * 14)
 
@@ -67,7 +68,7 @@ def run_image(
     plan = _plan(config, source, folder, hardware, shared, warnings)
 
     # The client has nothing to do while tasks run, so the report's imports are free then.
-    preloading = threading.Thread(target=import_module, args=["pipeline.report.table"])
+    preloading = threading.Timer(_READING_SECONDS, import_module, ["pipeline.report.table"])
     preloading.start()
     runner = StageRunner(
         executor,
@@ -105,6 +106,7 @@ def run_image(
         runner.begin_pass()
         found = run_stages(runner, config)
         files = {name: runner.files[name] for name in sorted(runner.files) if not name.startswith(f"{INTERIM}/")}
+        preloading.cancel()
         preloading.join()
         with Branches() as branches:
             report = branches.start(partial(_write_report, runner, record(found, files)), behind=0)
@@ -124,6 +126,7 @@ def run_image(
         folder.check_inputs()  # an input that is being rewritten looks damaged
         raise
     finally:
+        preloading.cancel()
         preloading.join()
 
 
@@ -157,7 +160,7 @@ def _write_report(runner: StageRunner, record: RunRecord) -> dict[str, str]:
 
 
 def _draw_report(context: TaskContext, record: RunRecord) -> bytes:
-    from pipeline.report import report_page  # `run_image` has loaded it in the background
+    from pipeline.report import report_page  # `run_image` loads it in the background
 
     return report_page(Result.pending(context.folder, record), context.source.open())
 

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 SMALL = 2**27  # pixels
 _LEAST = 2  # inputs for each worker; fewer would leave threads idle
-_THREADS = 2  # of an input, so that one decodes while the other waits for the GPU
+_THREADS = 2  # of an input, where there are fewer inputs than threads; otherwise they would only vie for the GIL
 
 RunOne = Callable[..., Result]  # takes `config`, `overwrite` and `start`, as `run.run_one` does
 _Stamp = tuple[int, int] | None
@@ -54,10 +54,11 @@ def run_small(
 
     hardware = executor.hardware(configs[0].compute.device)
     memory = PROCESS_BYTES + (hardware.memory - PROCESS_BYTES) // hardware.threads
+    threads = _THREADS if len(configs) < hardware.threads * hardware.workers else 1
     task = partial(_run, run_one=run_one, overwrite=overwrite)
     items = [(number, config, _stamp(config)) for number, config in enumerate(configs)]
     for (number, config, _), report in map_with_progress(
-        executor, "inputs", task, Hardware(hardware.device, _THREADS, memory), items
+        executor, "inputs", task, Hardware(hardware.device, threads, memory), items
     ):
         if report:
             for message in report.warnings:

@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
@@ -44,8 +44,8 @@ class IdleThreads:
         return lent
 
 
-def parallel_for(work: Callable[[Any], None], items: Iterable[Any]) -> None:
-    """Call `work` on each item, in any order. Inside `IdleThreads.run`, each idle thread helps.
+def parallel_for(work: Callable[[Any], None], items: Iterable[Any], most: int | None = None) -> None:
+    """Call `work` on each item, in any order. Inside `IdleThreads.run`, each idle thread helps, or up to `most`.
 
     No item may be None. Each should be quick, since a helper can only stop between two items.
     """
@@ -62,10 +62,11 @@ def parallel_for(work: Callable[[Any], None], items: Iterable[Any]) -> None:
         finally:
             idle_threads.add_idle(1)
 
-    helpers = []
+    helpers: list[Future[None]] = []
     with ThreadPoolExecutor(max(idle_threads.threads, 1), "helper") as pool:
         while (item := take()) is not None:
-            helpers += [pool.submit(help_out) for _ in range(idle_threads.borrow(len(waiting)))]
+            wanted = len(waiting) if most is None else min(len(waiting), most - sum(not h.done() for h in helpers))
+            helpers += [pool.submit(help_out) for _ in range(idle_threads.borrow(wanted))]
             work(item)
     for helper in helpers:
         helper.result()

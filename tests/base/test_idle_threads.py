@@ -41,6 +41,12 @@ def test_a_lone_task_gets_every_thread_and_gives_them_back(threads):
     assert idle_threads.idle == threads
 
 
+def test_a_loop_takes_no_more_helpers_than_it_asks_for():
+    idle_threads = IdleThreads(8)
+    assert len(threads_used(lambda *arguments: idle_threads.run(*arguments, 2), together=3)) == 3
+    assert idle_threads.idle == 8
+
+
 def test_a_thread_with_a_task_is_not_lent():
     idle_threads = IdleThreads(2)
     assert idle_threads.run(threads_used, idle_threads.run) == {threading.get_ident()}

@@ -20,6 +20,7 @@ def label_core(
 ) -> Fragments:
     """Label the core's fragments, add up their pixels, and download the result."""
     core, inner = boxes.core, boxes.inner
+    parent = components(runtime, filtered, links, inner)
     sizes = ("channels", "ndim", "value_limbs", "square_limbs", "width")
     columns = ("features_at", "values_at", "squares_at", "unfiltered_at", "moments_at", "lowest_at", "highest_at")
     defines = {name.upper(): getattr(layout, name) for name in (*sizes, *columns)}
@@ -28,7 +29,6 @@ def label_core(
     program = runtime.program(
         "labels.cu", threads=_THREADS, AXES=links.shape[3], PIXEL=c_type(features.pixels.dtype), **defines
     )
-    parent = components(runtime, filtered, links, inner)
 
     words = Box.of((*core.shape[:2], ceil_div(core.shape[2], WORD)))
     starts, roots = runtime.empty(words.shape, np.uint32), runtime.empty(words.size, np.uint32)

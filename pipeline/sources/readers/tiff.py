@@ -19,9 +19,7 @@ from pipeline.sources.readers.assemble import with_mask
 from pipeline.sources.readers.errors import reason
 from pipeline.sources.readers.gdal_metadata import described_by_gdal, gdal_can_open, unread_side_files
 from pipeline.sources.readers.tiff_damage import logged_damage
-from pipeline.sources.readers.tiff_windows import TiffReader
-
-_JPEG_2000 = [compression for compression in COMPRESSION if "2000" in compression.name]
+from pipeline.sources.readers.tiff_windows import JPEG_2000, TiffReader
 
 
 def open_raster(path: str, series: int, level: int) -> Raster:
@@ -110,7 +108,7 @@ def _raster(
         dtype=dtype,
         tile=reader.tile,
         read=read,
-        slow_tiles=page.compression in _JPEG_2000 and not is_remote(path),
+        slow_tiles=page.compression in JPEG_2000 and not is_remote(path),
         files=tuple(dict.fromkeys((path, *reader.files, *companions))),
         warnings=tuple(warnings),
         series=len(tiff.series),

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import numpy as np
+from tifffile import COMPRESSION
 
 from pipeline.algorithms.jpeg import DecodingAllocator, Stream
 from pipeline.base.errors import UserError
@@ -19,7 +20,10 @@ from pipeline.sources.readers.errors import errors_named
 from pipeline.sources.readers.tiff_damage import logged_damage
 from pipeline.sources.readers.tiff_jpeg import JpegLayout
 
+JPEG_2000 = [compression for compression in COMPRESSION if "2000" in compression.name]
+
 _JPEG = 7
+_BYTES_PER_HELPER = 2**16  # of a decoded tile; with more threads, they would mostly hand each other the GIL
 _BAND_VALUES = 2**21  # the fewest that are worth another thread
 _FETCHED_BYTES = 2**24  # of uncompressed rows in one request
 
@@ -69,6 +73,9 @@ class TiffReader:
         self.empty = sum(operator.countOf(page.counts, 0) for page in self._pages if not all(page.counts))
         for page in self._pages:
             _check_complete(page, self._page_shape[0] * len(self._pieces), self.kind)
+        is_brief = not (self._pages[0].plain or url or key.compression in JPEG_2000)
+        piece_bytes = math.prod(piece) * self._page_shape[4] * self._dtype.itemsize
+        self._most_helpers = ceil_div(piece_bytes, _BYTES_PER_HELPER) if is_brief else None
         tile = (1, *((1, 1, 1) if self._pages[0].plain else self._pieces.cell), self._page_shape[4])
         by_axis = {axis: tile[a] for a, axis in self._page_axes.items()}
         self.tile = tuple(by_axis.get(axis, 1) for axis in range(len(self._shape)))
@@ -97,7 +104,8 @@ class TiffReader:
         parts = None
         if isinstance(allocate, DecodingAllocator):
             parts = self._decode_on_gpu(allocate, pages, inner, read_part, out=by_page)
-        parallel_for(read_part, itertools.product(range(len(pages)), self._bands(inner)) if parts is None else parts)
+        everything = itertools.product(range(len(pages)), self._bands(inner))
+        parallel_for(read_part, everything if parts is None else parts, self._most_helpers)
         present = np.ones(by_page.shape, bool) if gaps and self._fill is None else None
         for target, gap in gaps:
             by_page[target][gap] = 0 if self._fill is None else _clamped(self._fill, self._dtype)
