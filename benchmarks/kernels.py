@@ -147,7 +147,7 @@ def _jpeg_row(backend: Backend, crop: np.ndarray) -> Row:
     with tempfile.TemporaryDirectory() as name:
         image = open_image(InputConfig(path=str(write_mosaic(Path(name, "mosaic.tif"), crop, 4096))))
         reads = [partial(image.read, image.whole, allocate) for allocate in (backend.host_array, np.empty)]
-        if not np.array_equal(*(read().values for read in reads)):
+        if not np.array_equal(reads[0]().values, reads[1]().values):
             raise AssertionError("the GPU decodes other values than the host")
         gpu, host = map(median_seconds, reads)
     return Row(

@@ -2,7 +2,7 @@
 // transform, its smooth upsampling of chroma, and its conversion of YCbCr. It follows jpeg_scans.cu in a program.
 // Constants: those of that file, and YCBCR (0 or 1).
 
-// Past these, libjpeg-turbo's code for one processor wraps where that for another saturates. No picture comes near them.
+// Past these, libjpeg-turbo's code for one processor wraps where that for another saturates. Pictures stay below.
 #define MOST_TERM 8191
 #define MOST_SAMPLE 511
 
@@ -66,9 +66,11 @@ FUNCTION int chroma_at(GLOBAL const u8* samples, Vec tile, int component, int y,
 FUNCTION int upsampled(GLOBAL const u8* samples, Vec tile, int component, int y, int x) {
     const int row = y / DOWN, column = x / ACROSS, beside = column + 2 * (x & 1) - 1, over = row + 2 * (y & 1) - 1;
     if (ACROSS == 1) return chroma_at(samples, tile, component, row, column);
-    const int nearer = 3 * chroma_at(samples, tile, component, row, column) + chroma_at(samples, tile, component, row, beside);
+    const int nearer =
+        3 * chroma_at(samples, tile, component, row, column) + chroma_at(samples, tile, component, row, beside);
     if (DOWN == 1) return (nearer + 1 + (x & 1)) >> 2;
-    const int further = 3 * chroma_at(samples, tile, component, over, column) + chroma_at(samples, tile, component, over, beside);
+    const int further =
+        3 * chroma_at(samples, tile, component, over, column) + chroma_at(samples, tile, component, over, beside);
     return (3 * nearer + further + 8 - (x & 1)) >> 4;
 }
 
@@ -89,6 +91,6 @@ KERNEL paint_tiles(GLOBAL const u8* RESTRICT samples, Vec tile, Vec tiles, Vec s
     pixel[2] = to_byte(luma + ((116130 * blue + 32768) >> 16));
 #else
     pixel[0] = luma;
-    for (int component = 1; component < COMPONENTS; component++) pixel[component] = upsampled(own, tile, component, y, x);
+    for (int c = 1; c < COMPONENTS; c++) pixel[c] = upsampled(own, tile, c, y, x);
 #endif
 }

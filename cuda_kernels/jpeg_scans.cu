@@ -23,7 +23,7 @@ typedef struct {
     u8 symbols[TABLES][256];
 } Codes;
 
-// Where the reading of a span ended. `state` is the bits past that end << 9 | the block in its unit << 6 | the coefficient.
+// How a span's reading ended. `state` is the bits past the span << 9 | the block in its unit << 6 | the zigzag k.
 typedef struct { int state, blocks, at, invalid; } Reading;
 
 FUNCTION int component_of(int block) { return max(block - LUMA_BLOCKS + 1, 0); }
@@ -56,7 +56,7 @@ FUNCTION bool count_codes(LOCAL Codes* codes, int table, GLOBAL const u8* stored
     return valid;
 }
 
-// The code with which some 16 bits start, as in `quick`, among those that are longer than `shorter` and at most `longest`.
+// The code with which 16 bits start, as in `quick`, among those that are longer than `shorter` and at most `longest`.
 FUNCTION int find_code(LOCAL const Codes* codes, int table, int bits, int shorter, int longest, int otherwise) {
     for (int n = shorter; n < longest; n++)
         if (bits < codes->ends[table][n])
@@ -105,7 +105,8 @@ FUNCTION int unstuff(GLOBAL const u8* stored, int size, GLOBAL u8* out, LOCAL in
 
 // Turn one component's DC differences into values. False if one does not fit.
 FUNCTION bool add_up_dc(GLOBAL i16* coefficients, int units, int component, LOCAL int* sums) {
-    const int each = (units + THREADS - 1) / THREADS, start = min(THREAD * each, units), stop = min(start + each, units);
+    const int each = (units + THREADS - 1) / THREADS;
+    const int start = min(THREAD * each, units), stop = min(start + each, units);
     const int first = component ? LUMA_BLOCKS + component - 1 : 0, last = LUMA_BLOCKS + component - 1;
     int dc = 0;
     bool fits = true;
@@ -159,7 +160,8 @@ KERNEL decode_scans(GLOBAL const u8* RESTRICT stored, GLOBAL const Scan* RESTRIC
     }
 
     const int first = min(sum_before(sums, counts[THREAD]), blocks);
-    const Reading reading = read_span(&codes, words, start, stop, max(state, 0), period, blocks - first, true, tile + 64 * first);
+    const Reading reading =
+        read_span(&codes, words, start, stop, max(state, 0), period, blocks - first, true, tile + 64 * first);
     if (reading.blocks && first + reading.blocks == blocks && (u32)(bits - reading.at) < 8) complete = 1;
     MEMORY_BARRIER();
     bool regular = complete && !reading.invalid;

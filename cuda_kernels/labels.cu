@@ -199,8 +199,8 @@ KERNEL add_runs(GLOBAL const u32* RESTRICT values, GLOBAL const u32* RESTRICT pl
 #else
     ROW row = sums + first;
 #endif
-    const bool any = sum_run(values, places, runs, starts, parent, core, origin, filtered, extended, in_extended, pixels,
-                             unfiltered, window, in_window, per_grid, row);
+    const bool any = sum_run(values, places, runs, starts, parent, core, origin, filtered, extended, in_extended,
+                             pixels, unfiltered, window, in_window, per_grid, row);
 #if STAGED
     firsts[THREAD] = any ? first : -1;
     BARRIER();

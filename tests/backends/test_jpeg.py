@@ -123,6 +123,19 @@ def test_other_kinds_of_tile_are_left_to_the_host(gpu, tmp_path, monkeypatch):
     assert compare(gpu, path, monkeypatch) == list(streams.values())
 
 
+def test_a_file_that_a_gpu_does_not_take_is_offered_to_it_once(gpu, tmp_path):
+    progressive, offers = by_pillow(picture(np.random.default_rng(0), (32, 32, 3)), progressive=True), []
+    raster = open_raster(str(write_tiles(tmp_path / "a.tif", [b"", progressive, progressive], (32, 96, 3), 32)), 0, 0)
+
+    def decode(tiles, out):
+        offers.append(tiles.streams[0].data)
+        return gpu.host_array.decode(tiles, out)
+
+    for x in (0, 32, 64):
+        raster.read(np.s_[0:32, x : x + 32, 0:3], dataclasses.replace(gpu.host_array, decode=decode))
+    assert offers == [b"", progressive]
+
+
 def test_damaged_tiles_give_the_hosts_values_or_its_error(gpu, tmp_path, monkeypatch):
     rng, readable, unreadable = np.random.default_rng(0), [], []
     streams = [by_pillow(picture(rng, (32, 32, 3)), quality=quality) for quality in (10, 60, 98)]

@@ -15,12 +15,13 @@ from pipeline.base.idle_threads import parallel_for
 _BY_SAMPLES = {1: (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE), 3: (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR)}
 
 
-@dataclass(frozen=True)
+@dataclass
 class JpegLayout:
     """The tiles of a page with JPEG compression."""
 
     tile: Vec
     rgb: bool  # as in `JpegTiles`
+    suits_gpu: bool = True  # until a GPU takes none of a window's tiles, which are then fetched twice
 
     @classmethod
     def of(cls, page: Any) -> "JpegLayout | None":
@@ -52,6 +53,7 @@ class JpegLayout:
         covered = Box.of(grid.shape).shift((0, rows[0] * height, columns[0] * width))
         decoded = gpu.decode(JpegTiles(streams, grid, window.within(covered).start, self.rgb), out)
         if not decoded.any():
+            self.suits_gpu &= not any(stream.data for stream in streams)
             return None
         largest = int(np.argmax(decoded * [len(stream.data) for stream in streams]))
         checked, *left = (grid.box(n).shift(covered.start) & window for n in [largest, *np.flatnonzero(~decoded)])

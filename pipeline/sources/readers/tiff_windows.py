@@ -122,7 +122,7 @@ class TiffReader:
         out: np.ndarray,
     ) -> list[_Part] | None:
         """Have a GPU fill `out`, if it takes such tiles. Returns the parts that are left to read, or None for all."""
-        if self._jpeg is None or not out.size or out.shape[-1] != self._page_shape[4]:
+        if not (self._jpeg and self._jpeg.suits_gpu and out.size) or out.shape[-1] != self._page_shape[4]:
             return None
         planes = list(itertools.product(range(len(pages)), range(inner[0].start, inner[0].stop)))
 
