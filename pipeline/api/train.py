@@ -7,6 +7,7 @@ import numpy as np
 
 from pipeline.algorithms.markers import MarkerScale
 from pipeline.base.errors import UserError
+from pipeline.base.redaction import without_secrets
 from pipeline.base.version import __version__
 from pipeline.cluster.executor import ThreadExecutor
 from pipeline.config import Config, load_config
@@ -94,8 +95,8 @@ def train(config: Config, overwrite: bool = False, measured: Result | None = Non
     model = fit.train(drawn, features, spec, svm, sources[0].open().info)
     record = {
         "version": __version__,
-        "config": config.resolved(),
-        "images": paths,
+        "config": config.recorded(),
+        "images": without_secrets(paths),
         "svm": model.record().model_dump(mode="json"),
     }
     try:

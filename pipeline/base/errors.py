@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from pipeline.base.redaction import without_secrets
+
 
 class UserError(ValueError):
     """An error that the user can fix, in the config, the input or the device.
@@ -17,6 +19,9 @@ class UserError(ValueError):
     ...     print(error)
     meanshift.radius is not a known key; did you mean meanshift.link_radius?
     """
+
+    def __str__(self) -> str:
+        return without_secrets(super().__str__())
 
 
 class SetupError(UserError):
@@ -38,3 +43,6 @@ class DamagedError(UserError):
 
 class RunError(RuntimeError):
     """The run failed though nothing is wrong with the config. The same command resumes it. The exit status is 1."""
+
+    def __str__(self) -> str:
+        return without_secrets(super().__str__())

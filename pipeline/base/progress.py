@@ -17,8 +17,9 @@ from tqdm import tqdm
 
 from pipeline.base import compiling
 from pipeline.base.branches import current_branch
+from pipeline.base.redaction import logger_for
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 _LINE_EVERY = 10  # seconds
 _WHOLE_RUN = "the whole run"

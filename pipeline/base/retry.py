@@ -2,15 +2,16 @@
 
 import errno
 import functools
-import logging
 import time
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+from pipeline.base.redaction import logger_for
+
 Value = TypeVar("Value")
 Arguments = ParamSpec("Arguments")
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 WAITS = (0.2, 1.0, 4.0)  # seconds before each further try
 _LASTING = {

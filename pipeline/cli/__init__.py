@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 from pipeline.base.branches import current_branch
 from pipeline.base.errors import RunError, UserError
+from pipeline.base.redaction import without_secrets
 from pipeline.base.version import __version__
 from pipeline.cli.commands.evaluate import add_parser as add_evaluate
 from pipeline.cli.commands.export import add_parser as add_export
@@ -67,7 +68,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 128 + 13
     except (OSError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(without_secrets(f"error: {error}"), file=sys.stderr)
         return 1
     except Signalled as stop:
         print(f"stopped by {stop.number.name}", file=sys.stderr)

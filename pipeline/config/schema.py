@@ -6,6 +6,7 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from pipeline.base.errors import UserError
 from pipeline.base.limits import MAX_MIN_SIZE, MAX_RADIUS
+from pipeline.base.redaction import without_secrets
 from pipeline.config.base import Auto, Index, InputPath, Number, OutputPath, Positive, Section, stem
 from pipeline.config.cells import CellsConfig, Rules
 from pipeline.config.channels import Channels
@@ -224,3 +225,10 @@ class Config(Section):
     def resolved(self) -> dict[str, Any]:
         """Every key's value as JSON data, which is itself a config for the same run."""
         return self.model_dump(mode="json", exclude={stage for stage in self.methods() if getattr(self, stage) is None})
+
+    def recorded(self) -> dict[str, Any]:
+        """As `resolved`, with no secret in a URL. A function's arguments stay, since no fingerprint covers them."""
+        data = without_secrets(resolved := self.resolved())
+        if self.instances and self.instances.function:
+            data["instances"]["arguments"] = resolved["instances"]["arguments"]
+        return data

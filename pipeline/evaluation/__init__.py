@@ -4,12 +4,12 @@
 scores, and `areas` corrects each class's area for the errors in a sample of points.
 """
 
-import logging
 import os
 from collections.abc import Sequence
 from typing import Any
 
 from pipeline.base.errors import UserError
+from pipeline.base.redaction import logger_for
 from pipeline.config.schema import STEM, TIME
 from pipeline.evaluation import classes, instances
 from pipeline.evaluation.truth import config_of
@@ -19,7 +19,7 @@ from pipeline.results.verify import refuse_lost_shards
 from pipeline.sources.paths import is_remote
 from pipeline.store.urls import in_bucket, location
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 Scores = dict[str, Any]  # as `evaluate --json` prints them
 

@@ -1,6 +1,5 @@
 """Scores of a layer of classes or clusters: the confusion matrix, and what follows from it."""
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ import numpy as np
 
 from pipeline.base.errors import UserError
 from pipeline.base.geometry import Box
+from pipeline.base.redaction import logger_for
 from pipeline.config.methods import MAX_CLASSES
 from pipeline.evaluation.areas import estimate
 from pipeline.evaluation.truth import (
@@ -29,7 +29,7 @@ from pipeline.sources.masks.overlay import Overlay
 from pipeline.sources.shapes import is_shapes, read_features
 from pipeline.sources.shapes.placed import Shapes, check_field, class_of, place_shapes
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 _NOT_CLASSES = "to score single objects, pass --layer instances"
 

@@ -4,7 +4,6 @@ Two match if their intersection is over half of their union, so neither can matc
 label under it, and a label matches one point at most.
 """
 
-import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from pipeline.base.errors import UserError
 from pipeline.base.geometry import Box
+from pipeline.base.redaction import logger_for
 from pipeline.evaluation.truth import (
     Overlaps,
     are_points,
@@ -31,7 +31,7 @@ from pipeline.sources.label_files import LabelFile
 from pipeline.sources.shapes import is_shapes, read_features
 from pipeline.sources.shapes.placed import Shapes, check_on_image, place_shapes
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 
 class Matches(NamedTuple):

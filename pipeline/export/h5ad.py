@@ -3,7 +3,6 @@
 h5py writes it a part of the table at a time, by https://anndata.readthedocs.io/en/stable/fileformat-prose.html.
 """
 
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +15,7 @@ import pyarrow.compute as pc
 from pipeline.base.errors import UserError
 from pipeline.base.extras import require
 from pipeline.base.geometry import Box, vec
+from pipeline.base.redaction import without_secrets
 from pipeline.export.cutout import Cutout, distinct_names
 from pipeline.export.touching import touching_rows
 from pipeline.results.exported import heading
@@ -37,7 +37,7 @@ def write(cutout: Cutout, path: Path) -> str:
 def write_batch(cutouts: Sequence[Cutout], path: Path) -> str:
     """Write the rows of several results, each with its `stem` and `input`, and return their count as text."""
     stems = [cutout.result.path.name for cutout in cutouts]
-    inputs = [_without_secrets(cutout.result.record.config["input"]["path"]) for cutout in cutouts]
+    inputs = [without_secrets(cutout.result.record.config["input"]["path"]) for cutout in cutouts]
     return f"{_write(cutouts, {'stem': stems, 'input': inputs}, path)} from {len(cutouts):,} inputs"
 
 
@@ -189,11 +189,6 @@ def _corner(table: pa.Table, end: str, extreme: Callable[[np.ndarray], Any]) -> 
     """Find one corner of the box around all rows. `end` is min or max."""
     names = [name for name in (f"{end}_{axis}" for axis in "zyx") if name in table.column_names]
     return vec((extreme(table[name].to_numpy()) for name in names), fill=0)
-
-
-def _without_secrets(path: str) -> str:
-    """Drop the credentials and the query of a web address, since the file is made to be passed on."""
-    return re.sub(r"^(https?://)(?:[^/]*@)?([^?]*).*", r"\1\2", path)
 
 
 def _valid(name: str) -> str:

@@ -1,6 +1,5 @@
 """CSV: the rows of a numbered layer's table, or the area of each cluster or class."""
 
-import logging
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -9,12 +8,13 @@ import pyarrow as pa
 import pyarrow.csv
 
 from pipeline.base.geometry import Box
+from pipeline.base.redaction import logger_for
 from pipeline.export.cutout import Cutout
 from pipeline.results.legend import as_text
 from pipeline.sources.placement.geodesy import ground_of
 from pipeline.sources.placement.units import real_unit
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 _SPREADSHEET_ROWS = 2**20
 _COLUMNS = 4096  # of a strip that are counted at once

@@ -7,7 +7,6 @@ import csv
 import hashlib
 import io
 import json
-import logging
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -16,6 +15,7 @@ from functools import partial
 from typing import Any
 
 from pipeline.base.errors import SetupError, UserError
+from pipeline.base.redaction import logger_for, without_secrets
 from pipeline.base.retry import retry
 from pipeline.config import Config
 from pipeline.config.input import TISSUE
@@ -33,7 +33,7 @@ from pipeline.store.files import StoredFile
 from pipeline.store.guard import Guard
 from pipeline.store.urls import Location, in_bucket, location, url_of
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 SUMMARY = "summary.csv"
 _LOCK = ".summary.lock"  # it or the state marks the folder as a batch's; a bucket keeps no empty folder
@@ -117,7 +117,7 @@ class Batch:
 
     def add(self, name: str, path: str, outcome: Result | Exception) -> None:
         """Record how the input at `path` ended. `name` is that of its result folder."""
-        row: dict[str, Any] = {"name": as_text(name), "input": as_text(path)}
+        row: dict[str, Any] = {"name": as_text(name), "input": as_text(without_secrets(path))}
         if isinstance(outcome, Result):
             self.results[name] = outcome
             row |= {"status": "done", **_figures(outcome.record)}
@@ -234,7 +234,7 @@ def settings_digest(config: Config, shared: str | None) -> str:
         if isinstance(path := section.get(key), str) and path != TISSUE and config.filled_in(path) == path:
             with suppress(UserError):  # each input fails in its turn
                 section[key] = retry(scan, path).content
-    return hashlib.sha256(json.dumps([keys, shared], sort_keys=True).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps([without_secrets(keys), shared], sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _exists(path: str) -> bool:

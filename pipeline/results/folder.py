@@ -5,7 +5,6 @@ names, one for scratch and one in which the result is written. The result is com
 last. So a late task of another run, whose folders are gone, can put nothing into this one.
 """
 
-import logging
 import re
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -15,6 +14,7 @@ from typing import Any
 
 from pipeline.base.errors import SetupError, UserError
 from pipeline.base.geometry import Vec, vec
+from pipeline.base.redaction import logger_for
 from pipeline.base.retry import retry
 from pipeline.base.version import __version__
 from pipeline.config import Config
@@ -31,7 +31,7 @@ from pipeline.store.guard import Guard
 from pipeline.store.lock import is_lock_file
 from pipeline.store.urls import Location, location
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 ARRAY_COPY = ".seamfree-array"  # the copy of an input that is an array, while a run reads it
 # The others are of viewers, and of `preview`.
@@ -108,7 +108,7 @@ class ResultFolder:
         except OSError as error:
             raise UserError(f"cannot write to compute.scratch {scratch}: {error.strerror}") from error
         self._remove_outer_scratch()
-        self._record = {"config": self._config.resolved(), "fingerprints": self.fingerprints, "version": __version__}
+        self._record = {"config": self._config.recorded(), "fingerprints": self.fingerprints, "version": __version__}
         self._record |= {"id": uuid.uuid4().hex[:16], **self._places(scratch)}
         self._write_record(chunk=None, files=owned)  # if it is killed while it deletes, the next run knows what is left
         self._store.delete([SUMMARY] * self._store.has_file(SUMMARY) + owned)

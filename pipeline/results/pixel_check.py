@@ -4,7 +4,6 @@ The labelled pixels must be the valid ones, and the sums of their values and of 
 table implies. Regions are added up in groups, so the memory does not grow with their number.
 """
 
-import logging
 from functools import lru_cache
 from typing import Literal
 
@@ -15,6 +14,7 @@ from pipeline.algorithms.measuring import add_values
 from pipeline.algorithms.sums import MEASURED_WIDTH, SumLayout, measured_mean_and_std
 from pipeline.base.geometry import Grid, vec
 from pipeline.base.idle_threads import map_ahead
+from pipeline.base.redaction import logger_for
 from pipeline.config.schema import MeanShiftConfig
 from pipeline.results.layers import REGIONS, SUMMARY
 from pipeline.results.omezarr import LayerReader
@@ -27,7 +27,7 @@ from pipeline.sources.image import Image
 from pipeline.sources.survey.scaling import Scaling
 from pipeline.store.urls import Location
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 Difference = Literal["mask", "values"]
 

@@ -1,6 +1,5 @@
 """The files that a run reads, and how a command meets an earlier run: it goes on, starts again, or is refused."""
 
-import logging
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.base.errors import SetupError, UserError
+from pipeline.base.redaction import logger_for
 from pipeline.base.version import __version__
 from pipeline.config import Config, validate
 from pipeline.config.base import is_array
@@ -29,7 +29,7 @@ from pipeline.store.urls import Location, in_bucket, location, url_of
 IMAGE = "input.path"  # its files include the mask's
 FUNCTION = "instances.function"
 BATCH = "batch"  # stands for the values that a batch shares, which follow from the files of all its inputs
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 _FREE_KEYS = ("compute.", "cluster.", "output.path")  # they change no result
 
@@ -214,8 +214,8 @@ def name_of(key: str, config: Config) -> str:
 
 def _changes(earlier: dict[str, Any], config: Config) -> dict[str, tuple[Any, Any]]:
     """The earlier and the present value of each key that differs. A key at its default in both releases does not."""
-    old = _flatten(validate(Config, releases.spelt_out(earlier)).resolved())
-    new = _flatten(config.resolved())
+    old = _flatten(validate(Config, releases.spelt_out(earlier)).recorded())
+    new = _flatten(config.recorded())
     changes = {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
     stored = _flatten(earlier)
     sections = {"input": InputConfig(path="any"), "features": FeaturesConfig(), "svm": SvmConfig()}

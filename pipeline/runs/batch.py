@@ -19,6 +19,7 @@ from pipeline.base.branches import Branches, current_branch
 from pipeline.base.device import Hardware
 from pipeline.base.errors import SetupError, UserError
 from pipeline.base.idle_threads import map_ahead
+from pipeline.base.redaction import logger_for
 from pipeline.base.retry import retry
 from pipeline.cluster.executor import Executor, ThreadExecutor, map_with_progress
 from pipeline.cluster.start import Start
@@ -37,7 +38,7 @@ from pipeline.store.urls import location
 if TYPE_CHECKING:
     from pipeline.tasks import Shared
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 SMALL = 2**27  # pixels
 _LEAST_SMALL = 2  # small inputs for each worker; fewer would leave threads idle

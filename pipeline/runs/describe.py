@@ -1,6 +1,5 @@
 """A run in words: for the log, and for `--dry-run`, which writes no file and submits no job."""
 
-import logging
 import math
 from collections.abc import Iterator
 
@@ -11,6 +10,7 @@ from pipeline.algorithms.meanshift import SUBPIXELS
 from pipeline.backends import get_backend
 from pipeline.base.device import Device, Hardware
 from pipeline.base.geometry import Grid
+from pipeline.base.redaction import logger_for, without_secrets
 from pipeline.cluster.queues import make_job
 from pipeline.cluster.resources import plan_workers
 from pipeline.cluster.start import LARGE, is_host_bound, pixels_for_workers
@@ -23,7 +23,7 @@ from pipeline.sources.image import Image
 from pipeline.store.client import at_once
 from pipeline.store.urls import Url, in_bucket, url_of
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 # Bytes, as measured on dense H&E tissue. Other images have fewer, larger regions.
 _PIXELS_PER_REGION = 4.4  # times min_size
@@ -133,7 +133,7 @@ def describe_run(config: Config, shard: tuple[int, int] | None = None) -> Iterat
         image = source.open()
         hardware = _hardware(config, math.prod(image.info.shape) * len(configs))
         plan = make_plan(staged, image, hardware)
-        yield f"input: {member.input.path}"
+        yield f"input: {without_secrets(member.input.path)}"
         yield f"result: {member.output.path}"
         yield describe_device(hardware)
         yield from describe_grid(plan)

@@ -1,6 +1,5 @@
 """One image on a running cluster, from its plan to its run.json."""
 
-import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from typing import Any
 from pipeline.base.branches import Branches, current_branch
 from pipeline.base.errors import UserError
 from pipeline.base.progress import Outline
+from pipeline.base.redaction import logger_for
 from pipeline.base.retry import retry
 from pipeline.base.version import __version__
 from pipeline.cluster.executor import Executor
@@ -29,7 +29,7 @@ from pipeline.tasks import Shared, Step, run_steps, with_repairs
 from pipeline.tasks.runner import Scratch, StageRunner, TaskContext
 from pipeline.tasks.sizing import reduction_budget
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 _TASK_BYTES = 2**26  # of the files that one task checks
 _FILE_BYTES = 2**19  # what a file counts for besides its length
@@ -76,7 +76,7 @@ def run_image(
         return RunRecord(
             format=FORMAT,
             version=__version__,
-            config=config.resolved(),
+            config=config.recorded(),
             fingerprints=folder.fingerprints,
             image=plan.setup.info,
             features=FeaturesRecord(space=scaling.space, range=scaling.ranges, correction=source.correction),

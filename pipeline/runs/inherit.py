@@ -1,11 +1,11 @@
 """The settings and the colours that a run inherits from a model or from earlier regions."""
 
-import logging
 import math
 from typing import TYPE_CHECKING
 
 from pipeline.algorithms.features import Range
 from pipeline.base.errors import UserError
+from pipeline.base.redaction import logger_for
 from pipeline.config import Config
 from pipeline.config.input import InputConfig
 from pipeline.config.schema import MeanShiftConfig
@@ -22,7 +22,7 @@ from pipeline.tasks import NOTHING_SHARED, Shared
 if TYPE_CHECKING:
     from pipeline.methods.svm.spec import FeatureSpec
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 
 def _model_spec(config: Config) -> "FeatureSpec":

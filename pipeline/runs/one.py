@@ -1,6 +1,5 @@
 """Run one image: open it, claim its result folder, and start the cluster unless the result is complete."""
 
-import logging
 import math
 import time
 from contextlib import AbstractContextManager
@@ -11,6 +10,7 @@ from pipeline.base.branches import Branches
 from pipeline.base.errors import UserError
 from pipeline.base.geometry import vec
 from pipeline.base.limits import check_chunk_count
+from pipeline.base.redaction import logger_for
 from pipeline.base.retry import retry
 from pipeline.base.warning_log import collected_warnings
 from pipeline.cluster.executor import Executor
@@ -30,7 +30,7 @@ from pipeline.store.urls import is_within, location
 if TYPE_CHECKING:
     from pipeline.tasks import Shared
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 
 def run_one(

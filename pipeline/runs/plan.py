@@ -1,6 +1,5 @@
 """The plan: all that is decided before the first chunk runs. The same files and config always give the same steps."""
 
-import logging
 import math
 import tempfile
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from pipeline.base.device import DeviceChoice, Hardware
 from pipeline.base.errors import UserError
 from pipeline.base.geometry import Grid, Vec
 from pipeline.base.limits import MAX_WINDOW, check_chunk_count
+from pipeline.base.redaction import logger_for
 from pipeline.cluster.executor import ThreadExecutor
 from pipeline.config import Config
 from pipeline.methods.meanshift.reuse import without_stale_regions
@@ -31,7 +31,7 @@ from pipeline.tasks import NOTHING_SHARED, Setup, Shared, Step, needed_for, run_
 from pipeline.tasks.runner import StageRunner
 from pipeline.tasks.sizing import Costs, choose_chunk
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 
 @dataclass(frozen=True)

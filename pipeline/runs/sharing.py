@@ -4,7 +4,6 @@ They follow from all inputs of the batch, whichever shard asks. The first to ask
 """
 
 import hashlib
-import logging
 import math
 import random
 import time
@@ -18,6 +17,7 @@ from pydantic import TypeAdapter
 
 from pipeline.algorithms.markers import CellSample, MarkerScale
 from pipeline.base.errors import DamagedError, SetupError, UserError
+from pipeline.base.redaction import logger_for, without_secrets
 from pipeline.base.retry import retry
 from pipeline.base.version import __version__
 from pipeline.base.warning_log import muted_warnings
@@ -42,7 +42,7 @@ from pipeline.tasks import NOTHING_SHARED, Shared, needed_for, run_steps, spanni
 from pipeline.tasks.runner import StageRunner
 from pipeline.tasks.sizing import reduction_budget
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 MAX_SHARED_PIXELS = 2**42  # so many, times a limb of a squared distance, fit int64
 _SAMPLE, _LEAST_SAMPLE = 2**16, 64  # cells that the scale of their features is fitted to: in all, and of each input
@@ -86,7 +86,7 @@ def _key(configs: list[Config]) -> str:
     """A digest that changes with any key or file that the values may follow from."""
     facts: list[object] = [__version__]
     for config in configs:
-        facts.append(config.model_dump_json(exclude={"compute", "cluster", "output", "zones"}))
+        facts.append(without_secrets(config.model_dump_json(exclude={"compute", "cluster", "output", "zones"})))
         with suppress(UserError):
             scans = retry(Inputs.remaining(config.model_copy(update={"zones": None})).scan, False)
             facts += [(each.fingerprint, each.changes) for each in scans.values()]

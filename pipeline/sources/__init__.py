@@ -1,7 +1,6 @@
 """Input images: files and arrays that are read one window at a time."""
 
 import dataclasses
-import logging
 import threading
 from collections.abc import Hashable
 from contextlib import closing
@@ -9,6 +8,7 @@ from functools import lru_cache
 from typing import Protocol
 
 from pipeline.base.errors import UserError
+from pipeline.base.redaction import logger_for
 from pipeline.config import Config
 from pipeline.config.base import is_array
 from pipeline.config.input import TISSUE, InputConfig
@@ -29,7 +29,7 @@ from pipeline.sources.shapes import is_shapes
 from pipeline.sources.survey import notices
 from pipeline.store.urls import Location
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 _OPENING = threading.Lock()
 

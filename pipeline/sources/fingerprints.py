@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pipeline.base.errors import UserError
+from pipeline.base.redaction import without_secrets
 from pipeline.config.base import is_array
 from pipeline.sources.paths import SHAPEFILE_PARTS, is_remote, locate, shapefile_parts
 from pipeline.store.client import at_once
@@ -171,7 +172,8 @@ def _scan_remote(url: str, listing: list[Any], content: list[Any]) -> bool:
                 content.append(crc(_start_of(system, root) or b""))
         except aiohttp.ClientError as error:
             raise UserError(f"cannot read {url}: {error}") from error
-    listing += [(name, *(str(facts.get(key)) for key in _REMOTE_FACTS)) for name, facts in sorted(files.items())]
+    for name, facts in sorted(files.items()):  # a new signature does not make another file
+        listing.append((without_secrets(name), *(str(facts.get(key)) for key in _REMOTE_FACTS)))
     return root in files or not url.startswith(("http://", "https://"))
 
 

@@ -6,7 +6,6 @@ in scratch, so it is safe to run twice, and no pixel passes through the schedule
 """
 
 import hashlib
-import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, as_completed
@@ -21,6 +20,7 @@ from pipeline.algorithms.features import Range
 from pipeline.algorithms.markers import MarkerScale
 from pipeline.base.branches import Branches
 from pipeline.base.errors import DamagedError, RunError
+from pipeline.base.redaction import logger_for
 from pipeline.base.retry import retry
 from pipeline.config import Config
 from pipeline.results.layers import Layer
@@ -33,7 +33,7 @@ from pipeline.store.urls import Location, is_within, location
 from pipeline.tasks.runner import StageRunner
 from pipeline.tasks.sizing import Cost
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 Value = TypeVar("Value")
 

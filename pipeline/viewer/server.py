@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 import os
 import re
 import socket
@@ -25,12 +24,13 @@ from tornado.web import Application, HTTPError, RequestHandler
 from xstatic.pkg import leaflet
 
 from pipeline.base.errors import RunError, UserError
+from pipeline.base.redaction import logger_for
 from pipeline.base.tokens import is_token, new_token
 from pipeline.viewer.catalog import Catalog, ReplacedError
 from pipeline.viewer.layers import UnfinishedError
 from pipeline.viewer.requests import REQUESTS, Add, Draft, Edit, Request, ShapeError, Thumbnail, Train
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)  # a tunnel may change the port
 _HEADERS = {

@@ -18,7 +18,7 @@ from skimage.graph import RAG
 
 import pipeline
 from pipeline.cli import main
-from pipeline.export import gis, h5ad, touching
+from pipeline.export import gis, touching
 from tests.export.test_export import MAP, NAMES, export, noise, rasterize, refusal, regions_of
 from tests.support.results import blocks, result_of, run_on_threads, save_shapes
 
@@ -247,11 +247,6 @@ def test_too_many_fields_for_a_geopackage_are_refused(tmp_path):
     table = pa.table({str(number): [1] for number in range(1999)} | {gis.GEOMETRY: [shapely.Point(0, 0).wkb]})
     with pytest.raises(pipeline.UserError, match="geoparquet"):
         gis.write_features(gis.Features("a", table.schema, iter(table.to_batches()), None, []), tmp_path / "a.gpkg")
-
-
-def test_an_input_s_address_loses_its_secrets():
-    assert h5ad._without_secrets("https://me:p@ss@example.org/a@b.tif?sig=1") == "https://example.org/a@b.tif"
-    assert h5ad._without_secrets("/data/what?.tif") == "/data/what?.tif"
 
 
 def test_phenotypes_of_an_array_are_exported_by_name_and_scored(tmp_path, capsys):

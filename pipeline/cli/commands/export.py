@@ -1,7 +1,6 @@
 """seamfree export"""
 
 import argparse
-import logging
 import math
 import re
 from functools import partial
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.base.errors import UserError
 from pipeline.base.limits import MAX_PIXELS
+from pipeline.base.redaction import logger_for
 from pipeline.results.layers import OBJECTS, REGIONS, Layer
 from pipeline.store.urls import expanded
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from pipeline.results.result import Result
     from pipeline.sources.info import ImageInfo
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 
 def add_parser(commands: Any) -> None:

@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from pipeline.base.errors import UserError
+from pipeline.base.redaction import logger_for
 from pipeline.cluster.startup import early_node
 from pipeline.results.layers import MODEL, REPORT
 from pipeline.store.bucket import published
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from pipeline.config import Config
     from pipeline.results.result import Result
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 
 def _add_config_options(parser: argparse.ArgumentParser) -> None:

@@ -1,7 +1,6 @@
 """The commands that look at a result: `view` and `verify`."""
 
 import argparse
-import logging
 import socket
 import sys
 import time
@@ -10,10 +9,11 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from pipeline.base.errors import UserError
+from pipeline.base.redaction import logger_for
 from pipeline.base.tokens import for_printing
 from pipeline.store.urls import Location, expanded
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 PORT = 8750
 

@@ -4,13 +4,13 @@ A kind's `steps(setup, sizes)` gives the step `instances`, after any steps that 
 and leaves out what is not within `sizes`.
 """
 
-import logging
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import Any
 
 from pipeline.base.errors import UserError
+from pipeline.base.redaction import logger_for
 from pipeline.config.instances import InstancesConfig
 from pipeline.labels import LabelSet
 from pipeline.labels.things import SizeLimit, Sizes
@@ -18,7 +18,7 @@ from pipeline.sources.info import ImageInfo
 from pipeline.sources.placement.units import to_ground, to_pixels
 from pipeline.tasks import Setup, Step
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 
 def steps(setup: Setup) -> list[Step]:

@@ -1,11 +1,11 @@
 """`instances.labels`: the things in a label image, in a layer of an earlier result, or in a file of shapes."""
 
-import logging
 from functools import partial
 
 import numpy as np
 
 from pipeline.base.geometry import Box
+from pipeline.base.redaction import logger_for
 from pipeline.labels.measure import MeasureSpec
 from pipeline.labels.things import Sizes
 from pipeline.methods.instances.ids import instances_of_ids
@@ -15,7 +15,7 @@ from pipeline.tasks import Setup, Step
 from pipeline.tasks.runner import TaskContext
 from pipeline.tasks.sizing import Cost
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 
 def steps(setup: Setup, sizes: Sizes) -> list[Step]:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,13 +19,14 @@ from pipeline.base.device import DeviceMemoryError
 from pipeline.base.errors import DamagedError
 from pipeline.base.geometry import Box
 from pipeline.base.progress import Progress
+from pipeline.base.redaction import logger_for
 from pipeline.config.methods import KMeansConfig
 from pipeline.methods.kmeans.points import Points, read_stored
 from pipeline.results.record import KMeansRecord
 from pipeline.tasks import SharedCentres
 from pipeline.tasks.runner import StageRunner, TaskContext, halve_if_out_of_memory
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 _RESIDENT = 2**22  # features that one thread takes through all passes, if they are in several sets
 _RESIDENT_ON_GPU = 32  # times as many, where they take at most a quarter of its memory

@@ -4,7 +4,6 @@
 2. the reduction, in `labels.connect`: the labels and their measurements
 """
 
-import logging
 from functools import partial
 
 import numpy as np
@@ -12,6 +11,7 @@ import numpy as np
 from pipeline.algorithms.chunk import RegionSpec, segment_chunk
 from pipeline.backends import get_backend
 from pipeline.base.geometry import Box, Vec
+from pipeline.base.redaction import logger_for
 from pipeline.labels import LabelSet, Measured, measured_key
 from pipeline.labels.connect import SumsTable, connect
 from pipeline.labels.connect.roots import Reduction
@@ -28,7 +28,7 @@ from pipeline.tasks import Setup, Step
 from pipeline.tasks.runner import StageRunner, Task, TaskContext
 from pipeline.tasks.sizing import Cost, Costs, Stripes
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 _STAGE = "segment"
 

@@ -5,7 +5,6 @@ from its labels and the image's pixels. Channels that it did not measure, or tha
 same way.
 """
 
-import logging
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from pipeline.algorithms.chunk import RegionSpec
 from pipeline.base.errors import UserError
+from pipeline.base.redaction import logger_for
 from pipeline.config import Config
 from pipeline.config.schema import FeaturesConfig, MeanShiftConfig
 from pipeline.labels import LabelSet, Measured, measured_key
@@ -38,7 +38,7 @@ from pipeline.tasks import Setup
 from pipeline.tasks.runner import StageRunner
 from pipeline.tasks.sizing import Stripes
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 
 def reuse_regions(runner: StageRunner, setup: Setup, spec: RegionSpec) -> LabelSet:
@@ -128,7 +128,7 @@ class ReusedRegions:
         if not self._is_proven(config, files):
             source = FileSource.of(config, quiet=True).corrected(image.correction)
             difference = difference_from(self.result, source, files)
-            theirs, ours = record.config["input"], config.resolved()["input"]
+            theirs, ours = record.config["input"], config.recorded()["input"]
             if difference == "values" and any(theirs[key] != ours[key] for key in ("path", "series", "time")):
                 raise UserError(f"regions_from {folder} is of other pixels: those of {theirs['path']}")
             if difference:
@@ -170,7 +170,7 @@ class ReusedRegions:
 
     def _is_proven(self, config: Config, files: Scan) -> bool:
         """Whether this release read the same bytes with the same keys. The files may have been moved."""
-        record, ours = self.result.record, config.resolved()
+        record, ours = self.result.record, config.recorded()
         return (
             not releases.is_earlier(record.config)
             and is_untouched(IMAGE, files, record.fingerprints)

@@ -1,6 +1,5 @@
 """From the `meanshift` section to the integers that decide the regions, and `range_radius: auto`."""
 
-import logging
 import statistics
 from collections.abc import Sequence
 
@@ -13,6 +12,7 @@ from pipeline.algorithms.sums import SumLayout
 from pipeline.backends import get_backend
 from pipeline.base.errors import UserError
 from pipeline.base.limits import MAX_MIN_SIZE, MAX_RADIUS
+from pipeline.base.redaction import logger_for
 from pipeline.config.schema import MeanShiftConfig
 from pipeline.sources.image import Image
 from pipeline.sources.info import ImageInfo
@@ -20,7 +20,7 @@ from pipeline.sources.placement.units import per_axis, radii_in_pixels, to_pixel
 from pipeline.sources.survey import survey_neighbours
 from pipeline.sources.survey.scaling import Scaling
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 _LARGEST_LUV = 180  # no 8-bit colour has a larger L*, u* or v*
 

@@ -4,7 +4,6 @@ It corrects three differences that cannot come from the specimen: the scale and 
 of the glass, and the strength of the counterstain, which a negative slide has too. It refuses the others.
 """
 
-import logging
 import statistics
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,6 +13,7 @@ import numpy as np
 from pipeline.algorithms.features import Pixels, Range
 from pipeline.backends import get_backend
 from pipeline.base.errors import UserError
+from pipeline.base.redaction import logger_for
 from pipeline.config import Config
 from pipeline.methods.svm.model import Model
 from pipeline.methods.svm.spec import PERCENTS, UNSTATED, FeatureSpec, ImageValues, stated_calibration
@@ -21,7 +21,7 @@ from pipeline.sources.channels.correction import MOST_GAIN, Colours, Correction,
 from pipeline.sources.image import Image
 from pipeline.sources.survey import colour_channels
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 _BULK = PERCENTS.index(5), PERCENTS.index(95)
 _MARGIN = 0.2  # of the trained range, by which the bulk of an image's values may pass it

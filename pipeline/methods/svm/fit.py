@@ -1,6 +1,5 @@
 """Fit an SVM to a sample with scikit-learn, and score it on whole images or shapes that were left out."""
 
-import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +15,7 @@ from pipeline.algorithms.svm import SvmWeights
 from pipeline.backends import get_backend
 from pipeline.base.errors import UserError
 from pipeline.base.machine import allowed_cores
+from pipeline.base.redaction import logger_for
 from pipeline.config.methods import SvmConfig
 from pipeline.methods.svm import search
 from pipeline.methods.svm.model import Model, Score
@@ -24,7 +24,7 @@ from pipeline.methods.svm.spec import FeatureSpec
 from pipeline.results.record import HeldOut, SvmSettings, TrialRecord
 from pipeline.sources.info import ImageInfo
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 _MOST_STEPS = 1_000_000  # of libsvm's solver, for each pair of classes
 _WIDER_FOR_CELLS = 4  # in `gamma: scale`; a few marked cells must reach those that are brighter in some other channel

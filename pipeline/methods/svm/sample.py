@@ -5,7 +5,6 @@ correction counts as much as a large outline. The tiles are fixed and the CPU ma
 on no compute setting.
 """
 
-import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from pipeline.algorithms.sampling import priorities, raster_indices, round_robin
 from pipeline.backends import get_backend
 from pipeline.base.errors import UserError
 from pipeline.base.geometry import Box, Grid, Vec
+from pipeline.base.redaction import logger_for
 from pipeline.cluster.executor import Executor, map_with_progress
 from pipeline.config.methods import THINGS, SvmConfig
 from pipeline.labels.connect.sums import groups
@@ -38,7 +38,7 @@ from pipeline.results.table import Table, read_part
 from pipeline.sources import Source
 from pipeline.store.files import StoredFile
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 ROW = np.dtype([(name, np.int64) for name in ("image", "pixel", "shape", "class", "key")])
 _TILES = {2: (1, 512, 512), 3: (64, 64, 64)}  # by the image's axes; a task describes the pixels of one

@@ -1,7 +1,6 @@
 """What a model needs from an image: its kind, its channels, its features, and values like those in training."""
 
 import dataclasses
-import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +14,7 @@ from pipeline.algorithms.markers import MarkerScale
 from pipeline.algorithms.svm import LocalStatistics, Neighbourhood
 from pipeline.base.errors import UserError
 from pipeline.base.geometry import Vec, vec
+from pipeline.base.redaction import logger_for
 from pipeline.config import Config
 from pipeline.config.channels import Derive, Stains, White, parse_formula, stain_vectors
 from pipeline.config.input import InputConfig
@@ -31,7 +31,7 @@ from pipeline.sources.survey.scaling import Scaling
 
 PERCENTS = (0.1, 1.0, 5.0, 25.0, 50.0, 75.0, 95.0, 99.0, 99.9)
 UNSTATED = (1.0, 0.0)  # the scale and offset of a band that states none
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 _SAME_SIZE = 1.15  # pixel sizes within this ratio are one magnification on two scanners
 

@@ -5,7 +5,6 @@
 3. zones  on the client: those rows added up a group at a time, as zones.csv
 """
 
-import logging
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -19,6 +18,7 @@ from pipeline.algorithms.features import Pixels
 from pipeline.backends import get_backend
 from pipeline.base.errors import UserError
 from pipeline.base.geometry import Box, Grid, Vec, vec
+from pipeline.base.redaction import logger_for
 from pipeline.config import Config
 from pipeline.config.methods import MAX_CLASSES
 from pipeline.labels import Columns, LabelSet, Measured
@@ -44,7 +44,7 @@ from pipeline.tasks import Setup, Step
 from pipeline.tasks.runner import StageRunner, TaskContext
 from pipeline.tasks.shuffle import Shuffle
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 MAX_SUMS = 2**24  # zones, times the rows of each, times the channels
 _MOST_VALUES = 2**24  # in a block, over all channels

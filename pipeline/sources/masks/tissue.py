@@ -4,7 +4,6 @@ Only the pixels of the level that is segmented take part. A coarser level would 
 makes its pyramid in its own way, so the labels would depend on the container.
 """
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -14,10 +13,11 @@ from pipeline.algorithms.features import Pixels
 from pipeline.base.errors import UserError
 from pipeline.base.geometry import Box, ceil_div, vec
 from pipeline.base.idle_threads import map_ahead
+from pipeline.base.redaction import logger_for
 from pipeline.sources.image import Image
 from pipeline.sources.survey import survey_windows
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 _BIN = 8  # pixels along y and x of a bin, whose pixels are judged together
 _AREA = _BIN * _BIN

@@ -4,7 +4,6 @@ The windows that a survey reads depend only on the image's shape, and so on no c
 """
 
 import itertools
-import logging
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,10 +13,11 @@ import numpy as np
 from pipeline.algorithms.features import Pixels, Range, automatic_range
 from pipeline.base.geometry import Box, Grid, Vec, vec
 from pipeline.base.idle_threads import map_ahead
+from pipeline.base.redaction import logger_for
 from pipeline.sources.channels.correction import BrightField, Colours
 from pipeline.sources.image import Image
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 _ENOUGH = 2**14  # unmasked pixels; with fewer, the survey reads more windows
 _CLOSER = (1, 8, 64, 512)  # times the first budget

@@ -8,12 +8,13 @@ import numpy as np
 from pipeline.base.errors import UserError
 from pipeline.base.geometry import Box
 from pipeline.base.idle_threads import map_ahead
+from pipeline.base.redaction import logger_for
 from pipeline.config.input import Selection
 from pipeline.sources.image import Image
 from pipeline.sources.placement.units import describe_sides
 from pipeline.sources.survey import survey_windows
 
-log = logging.getLogger(__name__)
+log = logger_for(__name__)
 
 _SURVEYED = 2**20  # pixels
 _LISTED = 6  # names of series
