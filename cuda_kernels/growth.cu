@@ -44,10 +44,11 @@ KERNEL keys_along(GLOBAL const i64* RESTRICT keys, Vec held, Vec start, Vec shap
 
 // The last pass. Where growth is not allowed, only the pixels of an instance belong to a cell.
 KERNEL cells_along(GLOBAL const i64* RESTRICT keys, Vec held, Vec start, Vec shape, Vec axis, i64 weight, int reach,
-                   i64 limit, GLOBAL const u8* RESTRICT allowed, GLOBAL u32* RESTRICT cells) {
+                   i64 limit, GLOBAL const u8* RESTRICT allowed, int is_bounded, GLOBAL u32* RESTRICT cells) {
     if (ITEM >= volume(shape)) return;
     const i64 key = least_along(keys, held, plus(start, unravel(ITEM, shape)), axis, weight, reach);
-    cells[ITEM] = (key >> NUMBER_BITS) <= (allowed[ITEM] ? limit : 0) ? (u32)(key & ((1 << NUMBER_BITS) - 1)) : 0;
+    const bool is_free = !is_bounded || allowed[ITEM];
+    cells[ITEM] = (key >> NUMBER_BITS) <= (is_free ? limit : 0) ? (u32)(key & ((1 << NUMBER_BITS) - 1)) : 0;
 }
 
 FUNCTION bool is_other(GLOBAL const u32* RESTRICT cells, Vec shape, Vec at, u32 cell) {

@@ -1,7 +1,7 @@
 // The labelling of a core: its fragments, their run-length encoding and their sums.
 // pipeline/algorithms/run_lengths.py and sums.py describe the results.
-// Constants: CHANNELS, AXES, NDIM, PIXEL, WORD, LIMB_BITS, VALUE_LIMBS, SQUARE_LIMBS, EXTENDED, STAGED, and the
-// columns *_AT and WIDTH.
+// Constants: CHANNELS, AXES, NDIM, PIXEL, WORD, LIMB_BITS, VALUE_LIMBS, SQUARE_LIMBS, EXTENDED, FEATURES, STAGED,
+// and the columns *_AT and WIDTH.
 //
 // `parent` is the core's flattened components. Rows are cut into words of WORD pixels. A count of fragments and a
 // count of runs are packed in one u64: fragments << 32 | runs.
@@ -76,6 +76,19 @@ KERNEL write_runs(GLOBAL const int* RESTRICT parent, Vec core, Vec origin, Vec i
         firsts[fragment] = ((i64)first.z * image.y + first.y) * image.x + first.x;
         for (int a = 0; a < NDIM; a++) sums[(i64)fragment * WIDTH + LOWEST_AT + a] = 0x7fffffff;
     }
+}
+
+// As `write_runs`, where `parent` holds the numbers themselves.
+KERNEL write_numbers(GLOBAL const int* RESTRICT parent, Vec core, GLOBAL const u32* RESTRICT starts,
+                     GLOBAL const u64* RESTRICT before, GLOBAL const u64* RESTRICT group_before,
+                     GLOBAL u32* RESTRICT values, GLOBAL u32* RESTRICT places) {
+    if (ITEM >= volume(core)) return;
+    const Vec at = unravel(ITEM, core);
+    const int word = ravel(vec(at.z, at.y, at.x / WORD), words_of(core)), bit = at.x % WORD;
+    if (!(starts[word] >> bit & 1)) return;
+    const int run = (u32)(group_before[word / THREADS] + before[word]) + POPCOUNT(starts[word] & ((1u << bit) - 1));
+    values[run] = parent[ITEM];
+    places[run] = (u32)word * WORD + bit;
 }
 
 FUNCTION void add_value(PIXEL pixel, Scale per_grid, i64* limbs) {
@@ -168,13 +181,13 @@ FUNCTION bool sum_run(GLOBAL const u32* values, GLOBAL const u32* places, int ru
         i64 feature = 0, plain_feature = 0, limbs[VALUE_LIMBS + SQUARE_LIMBS] = {0};
         for (int y = 0; y < height; y++) {
             for (int x = 0; x < width; x++) {
-                feature += features[y * extended.x + x];
-                if (EXTENDED) plain_feature += plain[y * window.x + x];
+                if (FEATURES) feature += features[y * extended.x + x];
+                if (FEATURES && EXTENDED) plain_feature += plain[y * window.x + x];
                 add_value(samples[(i64)(y * window.x + x) * CHANNELS], per_grid[c], limbs);
             }
         }
-        PUT(row, FEATURES_AT + c, feature);
-        if (EXTENDED) PUT(row, UNFILTERED_AT + c, plain_feature);
+        if (FEATURES) PUT(row, FEATURES_AT + c, feature);
+        if (FEATURES && EXTENDED) PUT(row, UNFILTERED_AT + c, plain_feature);
 #pragma unroll
         for (int l = 0; l < VALUE_LIMBS; l++) PUT(row, VALUES_AT + c * VALUE_LIMBS + l, limbs[l]);
 #pragma unroll

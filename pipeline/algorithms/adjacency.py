@@ -46,6 +46,10 @@ class Adjacency:
         """The edges from a chunk's `contacts`, in any order. Some may be repeated."""
         return _relabel(contacts, labels, np.array(self.areas[-self.ndim :]), len(self.names))
 
+    def borders(self, contacts: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """For each fragment number of a chunk, the faces and the area of its `contacts` with other labels."""
+        return _add_borders(contacts, labels, np.array(self.areas[-self.ndim :]))
+
     def across(self, before: np.ndarray, after: np.ndarray, axis: int) -> np.ndarray:
         """The edges between two layers of labels that follow each other along an axis."""
         before, after = before.astype(np.int64).ravel(), after.astype(np.int64).ravel()
@@ -74,6 +78,17 @@ def _relabel(contacts: np.ndarray, labels: np.ndarray, areas: np.ndarray, column
         edges[count, 0], edges[count, 1], edges[count, 2], edges[count, columns - 1] = min(a, b), max(a, b), faces, area
         count += a != b
     return edges[:count]
+
+
+@jit
+def _add_borders(contacts: np.ndarray, labels: np.ndarray, areas: np.ndarray) -> np.ndarray:
+    borders = np.zeros((len(labels), 2), np.int64)
+    for row in range(len(contacts)):
+        for end in range(2 if labels[contacts[row, 0]] != labels[contacts[row, 1]] else 0):
+            for axis in range(len(areas)):
+                borders[contacts[row, end], 0] += contacts[row, 2 + axis]
+                borders[contacts[row, end], 1] += contacts[row, 2 + axis] * areas[axis]
+    return borders
 
 
 @jit

@@ -10,12 +10,12 @@ import numpy as np
 from pipeline.algorithms.detection import DetectRule, LevelTables
 from pipeline.algorithms.features import FeatureMap, Pixels, Stain
 from pipeline.algorithms.growth import Growth
-from pipeline.algorithms.jpeg import JpegDecoder
 from pipeline.algorithms.meanshift import MeanShift
 from pipeline.algorithms.run_lengths import WORD, LabelledChunk, RunLengths
 from pipeline.algorithms.splitting import SplitRule
 from pipeline.algorithms.sums import SumLayout
 from pipeline.algorithms.svm import Kernel, LocalStatistics, SvmWeights
+from pipeline.algorithms.tiles import Resample, TileDecoder
 from pipeline.base.device import Device
 from pipeline.base.geometry import Box, Grid, Vec, ceil_div, vec
 
@@ -79,6 +79,14 @@ class Fragments:
         return cls(runs, np.empty(0, np.int64), np.empty((0, layout.width), np.int64), crossings)
 
 
+class Outlines(NamedTuple):
+    """Where the numbered things of one core lie."""
+
+    runs: RunLengths
+    sums: np.ndarray  # (thing, column) as `measuring.add_places` fills them in
+    contacts: np.ndarray | None  # as in `Fragments`
+
+
 @dataclass(frozen=True)
 class Tiles:
     """One pyramid level of a block of labels, and the tiles that it is stored in."""
@@ -131,8 +139,12 @@ class Backend(Protocol):
         """An empty array in the memory that the device reads fastest."""
 
     @property
-    def decode_jpeg(self) -> JpegDecoder | None:
-        """A GPU's decoder of JPEG tiles. It takes a stream, so read no image for a back end inside `stream`."""
+    def decode_tiles(self) -> TileDecoder | None:
+        """A GPU's decoder of tiles. It takes a stream, so read no image for a back end inside `stream`."""
+
+    @property
+    def resample(self) -> Resample | None:
+        """A GPU's resampling, which takes a stream too."""
 
     def stream(self, alone: bool = False) -> AbstractContextManager[object]:
         """Wait for a free stream (a queue of work on the device), and hold it for a `with` block.
@@ -173,6 +185,15 @@ class Backend(Protocol):
     ) -> Fragments:
         """Label the core's fragments, and add up their pixels."""
 
+    def link_equal(self, numbers: DeviceArray, shape: Vec, axes: int) -> tuple[DeviceArray, DeviceArray]:
+        """Link the neighbours of a core that have the same number, and mark its pixels whose number is not 0.
+
+        The (z, y, x) `numbers` start at the core, and may reach past its end.
+        """
+
+    def outline(self, numbers: DeviceArray, inner: Box, core: Box, count: int, layout: SumLayout) -> Outlines:
+        """Describe the things 1 to `count` in the box `inner` of some uint32. `core` is that box in the image."""
+
     def crop(self, array: DeviceArray, box: Box) -> DeviceArray:
         """Take a box of an array whose first axes are z, y and x. Where that is all of it, this is no copy."""
 
@@ -191,7 +212,7 @@ class Backend(Protocol):
     def split(self, rule: SplitRule, foreground: DeviceArray, core: Box) -> DeviceArray:
         """Find the links of a core within a window's foreground, as `splitting.instance_links` does."""
 
-    def grow(self, instances: DeviceArray, box: Box, growth: Growth, allowed: DeviceArray) -> DeviceArray:
+    def grow(self, instances: DeviceArray, box: Box, growth: Growth, allowed: DeviceArray | None) -> DeviceArray:
         """Give each pixel of a box the number of the nearest instance within reach, by `algorithms.growth`, or 0.
 
         `instances` is a window's (z, y, x) of uint32. Where the box's bool array `allowed` is false, nothing grows.
@@ -211,6 +232,21 @@ class Backend(Protocol):
         """Add up the (z, y, x, channel) values under the marks of `count` cells, as (cell, channel, `CELL_WIDTH`).
 
         Each channel is rounded to its grid. NaN counts nowhere.
+        """
+
+    def sum_rows(
+        self,
+        labels: DeviceArray,
+        rows: np.ndarray,
+        values: DeviceArray,
+        grids: tuple[float, ...],
+        place: Box,
+        inside: DeviceArray,
+    ) -> np.ndarray:
+        """Add up a block's (z, y, x, channel) values where `inside` marks its box `place`, as (row, channel, column).
+
+        `rows` has each label's row from 1, or 0 for none. The columns are the count of values, two limbs of their sum
+        in steps of their grid, and the count of those that are too large for the limbs.
         """
 
     def count_colours(self, pixels: Pixels, histogram: DeviceArray) -> None:

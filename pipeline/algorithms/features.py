@@ -24,7 +24,7 @@ STEPS = 256  # in a unit of L*u*v*, in a hundredth of a channel's range, or in a
 class Pixels:
     """The pixel values of a window of an image, and its mask."""
 
-    values: np.ndarray  # (z, y, x, channel), C-contiguous, in native byte order
+    values: np.ndarray  # (z, y, x, channel) in native byte order. It is C-contiguous, but a GPU may get planes
     valid: np.ndarray | None = None  # (z, y, x) of bool, False where masked; None when no pixel is masked
 
     def crop(self, box: Box) -> "Pixels":

@@ -4,14 +4,13 @@ It takes baseline tiles of 8 bits with one scan and no restart markers, in grey 
 or 4:2:0. It gives the values that libjpeg-turbo gives. Any other tile, and any damaged one, is left to that library.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.base.geometry import Grid, Vec
+from pipeline.algorithms.tiles import StoredTiles
 
 _BASELINE, _HUFFMAN, _START, _END, _SCAN, _QUANTIZERS, _RESTARTS = 0xC0, 0xC4, 0xD8, 0xD9, 0xDA, 0xDB, 0xDD
 _JFIF, _ADOBE, _COMMENT = 0xE0, 0xEE, 0xFE
@@ -20,27 +19,6 @@ _MOST_SCAN, _MOST_STORED = 2**24, 2**30  # bytes
 _PADDING = bytes(16 + 256)  # the kernel reads a table at its greatest length
 
 _Tables = dict[tuple[int, int], int]  # where each lies, by its marker and its number
-
-
-class Stream(NamedTuple):
-    """One tile's bytes."""
-
-    data: bytes
-    tables: bytes | None  # a stream of tables that many tiles share
-
-
-@dataclass(frozen=True)
-class JpegTiles:
-    """The tiles that a window meets."""
-
-    streams: Sequence[Stream]  # in raster order
-    grid: Grid
-    start: Vec  # of the window in the grid
-    rgb: bool  # whether three components are red, green and blue, whatever their stream says
-
-
-# Fills a (z, y, x, component) window, and says for each tile whether it did so there. It waits for a free stream.
-JpegDecoder = Callable[[JpegTiles, np.ndarray], np.ndarray]
 
 
 class Coding(NamedTuple):
@@ -66,7 +44,7 @@ class _Header(NamedTuple):
     places: list[int]  # of three quantizers and six Huffman tables
 
 
-def find_scans(tiles: JpegTiles, components: int) -> Scans | None:
+def find_scans(tiles: StoredTiles, components: int) -> Scans | None:
     """Read the tiles' headers. None if a GPU takes none of them."""
     parts = []
     size = 0
@@ -129,7 +107,7 @@ def _shared_tables(data: bytes, place: int) -> _Tables:
     return {}
 
 
-def _header(data: bytes, place: int, known: _Tables, tiles: JpegTiles, components: int) -> _Header | None:
+def _header(data: bytes, place: int, known: _Tables, tiles: StoredTiles, components: int) -> _Header | None:
     """The header of a tile that is stored at `place`, if a GPU takes it."""
     with suppress(ValueError, LookupError):
         *others, (last, scan, length) = _segments(data, place, known)

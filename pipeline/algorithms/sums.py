@@ -34,6 +34,7 @@ class SumLayout:
     grids: tuple[float, ...]  # for each channel, the power of two that its values are rounded to
     for_objects: bool = False  # whether the row has the columns that a graph of objects and their shapes need
     measured: tuple[float, ...] = ()  # the grid of each measured channel
+    has_features: bool = True  # instances are not filtered or merged, so they need no sums of features
 
     @classmethod
     def choose(
@@ -63,7 +64,7 @@ class SumLayout:
 
     @property
     def values_at(self) -> int:
-        return self.features_at + self.channels
+        return self.features_at + self.has_features * self.channels
 
     @property
     def squares_at(self) -> int:
@@ -75,7 +76,7 @@ class SumLayout:
 
     @property
     def moments_at(self) -> int:
-        return self.unfiltered_at + self.for_objects * self.channels
+        return self.unfiltered_at + self.for_objects * self.has_features * self.channels
 
     @property
     def measured_at(self) -> int:
@@ -103,12 +104,12 @@ class SumLayout:
     def names(self) -> list[str]:
         """The names of the columns, under which a result stores them."""
         axes = "zyx"[-self.ndim :]
-        channels = range(self.channels)
-        names = ["size", *(f"sum_{axis}" for axis in axes), *(f"mode_{c}" for c in channels)]
+        channels, features = range(self.channels), range(self.has_features * self.channels)
+        names = ["size", *(f"sum_{axis}" for axis in axes), *(f"mode_{c}" for c in features)]
         names += [f"value_{c}_{limb}" for c in channels for limb in range(self.value_limbs)]
         names += [f"square_{c}_{limb}" for c in channels for limb in range(self.square_limbs)]
         if self.for_objects:
-            names += [f"feature_{c}" for c in channels]
+            names += [f"feature_{c}" for c in features]
             names += [f"moment_{axes[a]}{axes[b]}_{limb}" for a, b in self.axis_pairs for limb in range(2)]
         for c in range(self.channels, self.channels + len(self.measured)):
             names += [f"count_{c}", f"value_{c}_0", f"value_{c}_1", *(f"square_{c}_{limb}" for limb in range(4))]
@@ -136,7 +137,8 @@ class SumLayout:
         table |= {f"centroid_{name}": sums[1 + a] / size for a, name in axes}
         table |= {f"min_{name}": sums[self.lowest_at + a] for a, name in axes}
         table |= {f"max_{name}": sums[self.highest_at + a] for a, name in axes}
-        table |= {f"mode_{c}": sums[self.features_at + c] / size / steps_per_unit for c in range(self.channels)}
+        modes = enumerate(sums[self.features_at : self.values_at])
+        table |= {f"mode_{c}": total / size / steps_per_unit for c, total in modes}
         stds = {}
         for c, grid in enumerate(self.grids):
             values = sums[self.values_at + c * self.value_limbs :][: self.value_limbs]
@@ -153,6 +155,11 @@ def measured_mean_and_std(sums: np.ndarray, grid: float) -> tuple[np.ndarray, np
     """A measured channel's mean and deviation, from its columns of sums. Both are NaN where it has no value."""
     mean, std = _mean_and_std(np.maximum(sums[0], 1), sums[1:3], sums[3:], grid)
     return np.where(sums[0], mean, np.nan), np.where(sums[0], std, np.nan)
+
+
+def mean_of_limbs(count: np.ndarray, low: np.ndarray, high: np.ndarray, grid: float) -> np.ndarray:
+    """The mean of some values from two limbs of their sum, and NaN where there are none."""
+    return np.where(count, (high * 2.0**LIMB_BITS + low) / np.maximum(count, 1) * grid, np.nan)
 
 
 def _mean_and_std(

@@ -37,7 +37,7 @@ class Box:
     @classmethod
     def around(cls, places: np.ndarray) -> "Box":
         """The bounding box of some pixels, given as rows of z, y and x."""
-        return cls(vec(places.min(axis=0)), vec(places.max(axis=0) + 1))
+        return cls(vec(axis.min() for axis in places.T), vec(axis.max() + 1 for axis in places.T))
 
     @property
     def shape(self) -> Vec:

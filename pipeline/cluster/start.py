@@ -20,9 +20,9 @@ LARGE = 2**29  # pixels; on fewer, starting several workers for each GPU costs m
 
 
 def is_host_bound(config: Config, pixels: int) -> bool:
-    """Whether a run spends so long on its regions, which is work for the host, that it gains by more workers."""
+    """Whether a run spends so long on its tables, which is work for the host, that it gains by more workers."""
     learns_rows = any(section and section.over != "pixels" for section in (config.kmeans, config.svm))
-    return pixels >= 4 * LARGE and bool(config.objects or learns_rows)
+    return pixels >= 4 * LARGE and bool(config.objects or config.instances or learns_rows)
 
 
 def pixels_for_workers(config: Config, pixels: int) -> int:

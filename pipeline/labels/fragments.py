@@ -16,7 +16,6 @@ from pipeline.algorithms.sums import MEASURED_WIDTH, SumLayout
 from pipeline.backends import get_backend
 from pipeline.base.device import DeviceMemoryError
 from pipeline.base.geometry import Box, Grid
-from pipeline.base.jit import jit
 from pipeline.labels.measure import MeasureSpec
 from pipeline.sources.survey.scaling import read_measured, too_large
 from pipeline.tasks.runner import TaskContext
@@ -26,17 +25,11 @@ Prepare = Callable[[Backend], tuple[DeviceArray, DeviceArray]]
 
 
 class Linked(NamedTuple):
-    """The pixels of a chunk, which are valid where they belong to a thing, and the links between them."""
+    """The pixels of a chunk, each with a number. Neighbours with the same number, other than 0, are linked."""
 
-    pixels: Pixels
-    links: np.ndarray  # (z, y, x, axis) of uint8, with 1 where a pixel links to the next, even in another chunk
-
-
-def equal_links(context: TaskContext, values: np.ndarray, numbers: np.ndarray, axes: int) -> Linked:
-    """Link the pixels of a core that have the same number, other than 0. `numbers` may reach past the core's end."""
-    links = get_backend(context.device).host_array((*values.shape[:3], axes), np.dtype(np.uint8))
-    _link_equal(np.ascontiguousarray(numbers), links)
-    return Linked(Pixels(values, numbers[Box.of(values.shape[:3]).slices] != 0), links)
+    values: np.ndarray
+    numbers: np.ndarray  # (z, y, x) of integers; past the chunk's end, they link it to the next
+    axes: int  # the last so many have links
 
 
 def on_device_or_host(context: TaskContext, work: Callable[[Backend], Value]) -> Value:
@@ -87,11 +80,12 @@ def fragments_of(
 
     def label(backend: Backend) -> Fragments:
         with backend.stream():
-            values = backend.features(linked.pixels, features)
-            return _label_core(context, core, backend, values, backend.to_device(linked.links), layout)
+            links, kept = backend.link_equal(backend.to_device(linked.numbers), core.shape, linked.axes)
+            values = backend.features(Pixels(backend.to_device(linked.values), kept), features)
+            return _label_core(context, core, backend, values, links, layout)
 
     fragments = on_device_or_host(context, label)
-    add_measured(context, fragments, core, layout, linked.pixels, measured_stains(context))
+    add_measured(context, fragments, core, layout, Pixels(linked.values), measured_stains(context))
     return fragments
 
 
@@ -137,19 +131,3 @@ def _label_core(
                 raise too_large(context.source.open(), channel)
             fragments.sums[:, layout.measured_at + at * MEASURED_WIDTH :][:, :MEASURED_WIDTH] = sums[:, :MEASURED_WIDTH]
     return fragments
-
-
-@jit
-def _link_equal(numbers: np.ndarray, links: np.ndarray) -> None:
-    depth, height, width, axes = links.shape
-    for axis in range(3 - axes, 3):
-        for z in range(depth):
-            for y in range(height):
-                out = links[z, y, :, axis - 3 + axes]
-                out[-1] = 0
-                if z + (axis == 0) == numbers.shape[0] or y + (axis == 1) == numbers.shape[1]:
-                    out[:] = 0
-                    continue
-                here, beyond = numbers[z, y], numbers[z + (axis == 0), y + (axis == 1), int(axis == 2) :]
-                for x in range(min(width, len(beyond))):
-                    out[x] = (here[x] == beyond[x]) & (here[x] != 0)

@@ -50,12 +50,12 @@ def _sum_columns(labels: np.ndarray, sums: np.ndarray, layout: SumLayout, amend:
     return dict(zip(layout.names, sums, strict=True)) | (amend(labels) if amend else {})
 
 
-def _find(context: TaskContext, index: int, reduction: Reduction, adjacency: Adjacency, found: Shuffle) -> None:
-    """A task: one chunk's edges. Its near faces belong to the chunks before it, or to the image's edge."""
-    chunks = context.chunks
-    labels = Labels(context, reduction)
-    piece = context.scratch.open(reduction.stage, index)
-    box, own = chunks.box(index), labels.of_fragments(index, piece)
+def outer_edges(
+    context: TaskContext, index: int, reduction: Reduction, adjacency: Adjacency, labels: Labels, own: np.ndarray
+) -> np.ndarray:
+    """Find the edges across a chunk's far faces, and at the image's edge. `own` has the labels of its fragments."""
+    chunks, piece = context.chunks, context.scratch.open(reduction.stage, index)
+    box = chunks.box(index)
 
     def layer(piece: Piece, names: np.ndarray, axis: int, end: int) -> np.ndarray:
         return names[piece[f"layers_{axis}"][end]] if len(names) > 1 else np.zeros(box.section(axis, 0).shape, np.int64)
@@ -70,7 +70,14 @@ def _find(context: TaskContext, index: int, reduction: Reduction, adjacency: Adj
         borders.append(adjacency.across(last, following, axis))
         if box.start[axis] == 0:
             borders.append(adjacency.across(outside, layer(piece, own, axis, 0), axis))
-    edges = merge_edges(np.concatenate(borders))
+    return merge_edges(np.concatenate(borders))
+
+
+def _find(context: TaskContext, index: int, reduction: Reduction, adjacency: Adjacency, found: Shuffle) -> None:
+    """A task: one chunk's edges. Its near faces belong to the chunks before it."""
+    labels, piece = Labels(context, reduction), context.scratch.open(reduction.stage, index)
+    own = labels.of_fragments(index, piece)
+    edges = outer_edges(context, index, reduction, adjacency, labels, own)
     if len(own) > 1:
         edges = np.concatenate([adjacency.inside(piece["contacts"], own), edges])
     parts = labels.firsts.searchsorted(edges[:, 1], "right") - 1

@@ -6,7 +6,7 @@
 4. measure  each part of the table: its columns
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -59,7 +59,13 @@ class MeasureSpec:
             found = zip(image.channels, survey_magnitudes(image, image.channels), strict=True)
             bounds = [largest_summed(max(usual, (expected or {}).get(c, 0)), most) for c, (usual, most) in found]
         features = Scaling("scaled", tuple((0.0, bound) for bound in bounds)).feature_map(image.info, 1)
-        return cls.of(setup.info, replace(features, steps_per_unit=features.limit / 100), image.info.ndim)
+        spec = cls.of(setup.info, replace(features, steps_per_unit=features.limit / 100), image.info.ndim)
+        return replace(spec, layout=replace(spec.layout, has_features=False))
+
+
+def part_firsts(count: int, layout: SumLayout) -> np.ndarray:
+    """Give the first label of each part of a table with so many rows, and one past the last label."""
+    return np.append(np.arange(1, max(count, 1) + 1, Stripes.of(layout.width, 1).enough), count + 1)
 
 
 @dataclass(frozen=True)
@@ -71,8 +77,7 @@ class Grouping:
     graph: StoredGraph
     relabel: Relabel
     count: int
-    members: str | None = None  # the name of the graph's labels, if the table counts those and keeps their modes
-    more: Callable[[TaskContext, np.ndarray], dict[str, np.ndarray]] | None = None  # other columns, of some labels
+    members: str  # the name of the graph's labels, which the table counts
 
     @property
     def rows(self) -> int:
@@ -81,8 +86,7 @@ class Grouping:
 
     @property
     def firsts(self) -> np.ndarray:
-        """The first label of each part of that table, and one past the last label."""
-        return np.append(np.arange(1, max(self.count, 1) + 1, self.rows), self.count + 1)
+        return part_firsts(self.count, self.spec.layout)
 
     def shuffle(self, step: str) -> Shuffle:
         return Shuffle(f"{self.layer.name}.{step}")
@@ -151,25 +155,29 @@ def send_borders(
     shuffle.send(context, part, {"borders": (firsts.searchsorted(labels, "right") - 1, labels, borders.T)}, **facts)
 
 
+def received_borders(context: TaskContext, shuffle: Shuffle, part: int, labels: np.ndarray) -> np.ndarray:
+    """Add up what `send_borders` sent a part: the neighbours, the faces and the area of each label."""
+    return add_up(labels, shuffle.receive(context, "borders", part), 3, (3, 3))
+
+
 def label_columns(
     context: TaskContext,
     layer: Layer,
     part: int,
-    labels: np.ndarray,
     sums: np.ndarray,
     layout: SumLayout,
     adjacency: Adjacency,
-    borders: Shuffle,
+    borders: np.ndarray,
     steps_per_unit: float = 1,
 ) -> dict[str, np.ndarray]:
-    """Make the measurements of one part, from its sums of (column, label) and from what `send_borders` sent it."""
-    neighbours, faces, areas = add_up(labels, borders.receive(context, "borders", part), 3, (3, 3))
+    """Measure one part, from its sums of (column, label) and its borders. Those may lack neighbours."""
+    *neighbours, faces, areas = borders
     layout.carry(sums)
     columns = layout.columns(sums, steps_per_unit)
     columns |= {"faces": faces} | shape_columns(layout, sums, areas, adjacency.areas)
     if unit := real_unit(context.image):
         columns |= unit.columns(sums[0], ground_areas(context, layer, part))
-    return columns | {"neighbours": neighbours}
+    return columns | ({"neighbours": neighbours[0]} if neighbours else {})
 
 
 def _tabulate(context: TaskContext, part: int, grouping: Grouping, table: str) -> None:
@@ -179,16 +187,10 @@ def _tabulate(context: TaskContext, part: int, grouping: Grouping, table: str) -
     received = grouping.shuffle("groups").receive(context, "sums", part)
     counted = add_up(labels, received, 1 + layout.width, (1 + layout.lowest_at, 1 + layout.highest_at))
     members, sums = counted[0], counted[1:]
-    borders, steps_per_unit = grouping.shuffle("borders"), spec.features.steps_per_unit
+    borders = received_borders(context, grouping.shuffle("borders"), part, labels)
     columns = {"label": labels.astype(label_dtype(grouping.count))}
-    columns |= label_columns(context, layer, part, labels, sums, layout, spec.adjacency, borders, steps_per_unit)
-    if grouping.members:
-        columns[grouping.members] = members
-    else:  # only regions were filtered
-        del columns["neighbours"]
-        columns = {name: column for name, column in columns.items() if not name.startswith("mode_")}
-    if grouping.more:
-        columns |= grouping.more(context, labels)
+    columns |= label_columns(context, layer, part, sums, layout, spec.adjacency, borders, spec.features.steps_per_unit)
+    columns[grouping.members] = members
     outputs = context.outputs()
     write_part(outputs, table, part, columns)
     context.scratch.write(f"{layer.name}.table", part, {}, files=outputs.written, tally=Tally.of(labels, sums[0]))

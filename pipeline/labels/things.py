@@ -1,8 +1,8 @@
 """Label sets that are found in the pixels. A *labeller* says which pixels of a chunk belong together.
 
 1. each chunk: the labeller's links, and their fragments with their sums
-2. the reduction and the graph, as for regions
-3. each part of the graph: which things have a size within the limits
+2. the reduction, as for regions
+3. each slab: which things have a size within the limits
 """
 
 from collections.abc import Callable, Sequence
@@ -16,14 +16,12 @@ from pipeline.algorithms.features import FeatureMap
 from pipeline.backends import get_backend
 from pipeline.base.geometry import Box, vec
 from pipeline.labels import LabelSet
-from pipeline.labels.connect import Connected, SumsTable, connect
+from pipeline.labels.connect import Connected, SumsTable, connect, slab_sizes
 from pipeline.labels.connect.roots import Reduction
-from pipeline.labels.fragments import Linked, equal_links, fragments_of
-from pipeline.labels.graph import find_edges, sums_table
-from pipeline.labels.measure import Grouping, MeasureSpec, derive
-from pipeline.labels.runs import Lookup, by_label
-from pipeline.results.hierarchy import StoredGraph
-from pipeline.results.layers import INTERIM, Layer
+from pipeline.labels.fragments import Linked, fragments_of
+from pipeline.labels.measure import MeasureSpec
+from pipeline.labels.ranks import Ranking, ranked_set, store_ranks
+from pipeline.results.layers import Layer
 from pipeline.sources.info import ImageInfo
 from pipeline.sources.placement.geodesy import ground_of
 from pipeline.tasks.runner import StageRunner, TaskContext
@@ -69,16 +67,17 @@ def find_things(
 ) -> LabelSet:
     """Make a label set of the linked pixels that a labeller gives. `stage` names the work on the chunks."""
     stage = stage or f"find {layer.name}"
-    folder = f"{INTERIM}/{layer.name}"
-    reduction = Reduction(stage, spec.adjacency.ndim, spec.layout, Stripes.of(spec.layout.width, 1), has_graph=True)
-    connected = connect_linked(runner, reduction, labeller, spec.features, [sums_table(folder, spec.layout)])
-    graph, _ = find_edges(runner, connected, spec.adjacency, folder)
+    reduction = ranked_reduction(stage, spec)
+    connected, key = connect_linked(runner, reduction, labeller, spec.features, []), reduction.key("kept")
+    task = partial(_keep, connected=connected, sizes=sizes, key=key)
+    kept = runner.complete("number", task, len(connected.firsts) - 1, key=key)
+    return ranked_set(runner, layer, Ranking.of(connected, key, kept.facts), spec.adjacency)
 
-    key = reduction.key("kept")
-    kept = runner.complete("measure", partial(_keep, graph=graph, sizes=sizes, key=key), graph.parts, key=key)
-    before = np.cumsum([0, *(facts["count"] for facts in kept.facts)])
-    relabel = partial(_renumber, ranks=Lookup(key, "ranks", "int64", graph.firsts), before=before)
-    return derive(Grouping(layer, spec, graph, relabel, int(before[-1])), connected.open_chunks, connected)
+
+def ranked_reduction(stage: str, spec: MeasureSpec) -> Reduction:
+    """Describe the reduction of a stage whose pieces become things."""
+    stripes = Stripes.of(spec.layout.width, 1)
+    return Reduction(stage, spec.adjacency.ndim, spec.layout, stripes, has_graph=True, is_ranked=True)
 
 
 def connect_linked(
@@ -101,7 +100,7 @@ def linked_where_equal(
     if not (numbers := read(window))[Box.of(core.shape).slices].any():
         return None
     values = context.source.open().read(core, get_backend(context.device)).values
-    return equal_links(context, values, numbers, axes or context.image.ndim)
+    return Linked(values, numbers, axes or context.image.ndim)
 
 
 def _label(context: TaskContext, index: int, reduction: Reduction, labeller: Labeller, features: FeatureMap) -> None:
@@ -113,13 +112,7 @@ def _label(context: TaskContext, index: int, reduction: Reduction, labeller: Lab
     reduction.store(context, index, found)
 
 
-def _keep(context: TaskContext, part: int, graph: StoredGraph, sizes: Sizes, key: str) -> None:
-    """A task: the place, from 1, of each thing that is kept among those of its part, and 0 for the others."""
-    kept = sizes.admit(context.image, *graph.sums(part, ["size", "sum_y", "sum_x"]))
-    ranks = by_label(int(graph.firsts[part]), np.cumsum(kept, dtype=np.uint32) * kept)
-    context.scratch.write(key, part, {"ranks": ranks}, count=int(kept.sum()))
-
-
-def _renumber(context: TaskContext, labels: np.ndarray, ranks: Lookup, before: np.ndarray) -> np.ndarray:
-    found = ranks.take(context, labels)
-    return np.where(found, found + before[ranks.firsts.searchsorted(labels.astype(np.int64), "right") - 1], 0)
+def _keep(context: TaskContext, slab: int, connected: Connected, sizes: Sizes, key: str) -> None:
+    """A task: rank those things of a slab that are kept."""
+    kept = sizes.admit(context.image, *slab_sizes(context, connected.reduction, slab))
+    store_ranks(context, key, slab, int(connected.firsts[slab]), kept)

@@ -131,7 +131,7 @@ def describe_run(config: Config, shard: tuple[int, int] | None = None) -> Iterat
     for member in map(for_one_image, configs):
         staged, source = as_it_runs(member, FileSource.of(member))
         image = source.open()
-        hardware = _hardware(config, math.prod(image.info.shape) * len(configs))
+        hardware = _hardware(config, image.effort * len(configs))
         plan = make_plan(staged, image, hardware)
         yield f"input: {without_secrets(member.input.path)}"
         yield f"result: {member.output.path}"

@@ -8,6 +8,7 @@ from pipeline.base.errors import UserError
 from pipeline.base.redaction import logger_for
 from pipeline.config import Config
 from pipeline.config.input import InputConfig
+from pipeline.config.methods import THINGS
 from pipeline.config.schema import MeanShiftConfig
 from pipeline.methods.meanshift.reuse import ReusedRegions
 from pipeline.sources import FileSource, open_image
@@ -119,7 +120,8 @@ def resolve_settings(
         if spec.meanshift or not (settings or config.kmeans):  # over pixels, it makes its features itself
             scalings[name] = spec.scaling
     if config.features.range != "auto" or not scalings:
-        scalings["the config"] = choose_scaling(image, config.features, automatic)
+        is_used = settings or config.svm or (config.kmeans and config.kmeans.over not in THINGS)
+        scalings["the config"] = choose_scaling(image, config.features, automatic, surveys=bool(is_used))
     if config.meanshift and config.meanshift.range_radius == "auto":
         inherited = list(settings.values())[-1].range_radius
         settings["the config"] = config.meanshift.model_copy(update={"range_radius": inherited})

@@ -1,6 +1,5 @@
 """Run one image: open it, claim its result folder, and start the cluster unless the result is complete."""
 
-import math
 import time
 from contextlib import AbstractContextManager
 from functools import partial
@@ -76,7 +75,7 @@ def _run_one(
             log.info("%s is already complete", result.path)
             return result
         try:
-            with Branches() as branches, start(math.prod(image.info.shape)) as executor:
+            with Branches() as branches, start(image.effort) as executor:
                 from pipeline.runs.image import run_image  # loading numba as workers start saves 11% of a small slide
                 from pipeline.tasks import NOTHING_SHARED
 

@@ -116,7 +116,7 @@ def _work_out(configs: list[Config], work: Store, start: Start) -> Shared:
         radii = _each(members, lambda member: _radius(member, shared))
         shared = replace(shared, range_radius=common_radius(radii) if any(radii) else None)
     if shares_centres and members:
-        with start(math.prod(members[0].source.open().info.shape)) as executor:
+        with start(members[0].source.open().effort) as executor:
             shared = _with_centres(members, shared, work, executor)
     return shared
 
@@ -156,7 +156,8 @@ def _with_common_scale(members: list[_Member], shared: Shared) -> Shared:
         scaling, info = resolve_settings(member.config, image, shared.ranges)[0], image.info
         kind = f"{info.channels} channels of {info.dtype} in {info.axes}, as {scaling.space} features"
         kind += f", named {', '.join(info.channel_names)}" if info.channel_names else ""
-        return kind, survey_ranges(image) if scaling.is_wide(image) else scaling.ranges, math.prod(info.shape)
+        is_unknown = scaling.is_wide(image) or (scaling.space == "scaled" and not scaling.ranges)
+        return kind, survey_ranges(image) if is_unknown else scaling.ranges, math.prod(info.shape)
 
     if not (found := _each(members, look)):
         return shared

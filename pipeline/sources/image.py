@@ -22,6 +22,7 @@ from pipeline.sources.placement import cropped, placement, resampled, resampler_
 from pipeline.sources.raster import HOST, Destination, Raster, check_size, is_data, name_axes
 
 _BLOCK_BYTES = 2**19  # of pixels that stay in the processor's cache
+_PLAIN_BYTES = 6  # in a pixel, up to which reading it is not most of a run
 
 
 class Image:
@@ -96,6 +97,12 @@ class Image:
             )
         self.channels = chosen or [channel for channel in range(stored) if channel != self.alpha]
         self.sources = self.table.sources(self.channels)  # the file's channels that are read for them
+
+    @property
+    def effort(self) -> int:
+        """How many pixels of a plain colour image take about as long to read."""
+        depth = max(len(self.sources) * self.stored_dtype.itemsize // _PLAIN_BYTES, 1)
+        return int(self.crop.size * max(math.prod(self.ratios), 1) * depth)
 
     def __enter__(self) -> Self:
         return self
@@ -285,6 +292,8 @@ def _interleaved(values: np.ndarray, dtype: np.dtype, into: Destination) -> np.n
     """Make (z, y, x, channel) values contiguous. Planes are copied some rows at a time, which the cache holds."""
     if values.flags.c_contiguous or values.strides[3] < values.strides[2]:
         return np.ascontiguousarray(values, dtype)
+    if into.decode_tiles and values.dtype == dtype and np.moveaxis(values, 3, 0).flags.c_contiguous:
+        return values  # a GPU does it as it takes them
     out = into.host_array(values.shape, dtype)
     rows = max(_BLOCK_BYTES // out.strides[1], 1)
     for z, y in itertools.product(range(len(out)), range(0, out.shape[1], rows)):

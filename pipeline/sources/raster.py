@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from pipeline.algorithms.jpeg import JpegDecoder
+from pipeline.algorithms.tiles import Resample, TileDecoder
 from pipeline.base.errors import UserError
 from pipeline.base.limits import MAX_AXIS, MAX_PIXELS
 
@@ -24,10 +24,13 @@ class Destination(Protocol):
     def host_array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray: ...
 
     @property
-    def decode_jpeg(self) -> JpegDecoder | None: ...
+    def decode_tiles(self) -> TileDecoder | None: ...
+
+    @property
+    def resample(self) -> Resample | None: ...
 
 
-HOST: Destination = SimpleNamespace(host_array=np.empty, decode_jpeg=None)  # for pixels that go to no device
+HOST: Destination = SimpleNamespace(host_array=np.empty, decode_tiles=None, resample=None)  # it is no device
 
 # Reads a slice along each axis, where it can into the destination's `host_array`. The second array, if any, has the
 # shape of the first and is False where the file holds no data.

@@ -16,6 +16,7 @@ _USABLE = 0.6  # of a memory: the rest is for pools, widened halos and the libra
 # By whether it is a GPU and the axes, as powers of two: the pixels above which a chunk gains nothing, and the fewest
 # that are worth the halo when threads would otherwise idle.
 _SIZES = {(True, 2): (24, 22), (True, 3): (26, 25), (False, 2): (22, 18), (False, 3): (24, 20)}
+_MOST_PINNED = 2**28  # bytes of a chunk's pixels for a GPU; pinning more for each thread takes longer than it saves
 _LABELLING_BYTES = 40  # for each pixel: distances, links, labels, and the sums of a fragment for every 16 pixels
 _GRAPH_BYTES = 400  # for each pixel, if each were a region
 
@@ -165,11 +166,13 @@ def choose_chunk(setting: str | int | tuple[int, ...], costs: Costs, tile: Vec, 
     on_gpu = device.memory is not None
     largest, smallest = _SIZES[on_gpu, image.ndim]
     threads = hardware.threads * hardware.workers
+    pixel_bytes = image.channels * np.dtype(image.dtype).itemsize
 
     def too_large(chunk: Vec) -> bool:
         real = vec(map(min, chunk, image.shape))
         return (
             math.prod(real) > 2**largest
+            or (on_gpu and math.prod(real) > 2**smallest and math.prod(real) * pixel_bytes > _MOST_PINNED)
             or (math.prod(real) > 2**smallest and len(Grid(image.shape, chunk)) < (2 if on_gpu else 8) * (threads - 1))
             or hardware.threads * costs.host_bytes(real, device) > _USABLE * max(hardware.memory - PROCESS_BYTES, 2**26)
             or (device.memory is not None and device.streams * costs.device_bytes(real) > _USABLE * device.memory)

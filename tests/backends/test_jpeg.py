@@ -52,7 +52,7 @@ def compare(gpu, path, monkeypatch, selection=None):
     expected, read_page = raster.read(selection, HOST), TiffReader._read_page
 
     def decode(tiles, out):
-        outcomes.append(gpu.decode_jpeg(tiles, out))
+        outcomes.append(gpu.decode_tiles(tiles, out))
         return outcomes[-1]
 
     def read_on_host(reader, page, window, out):
@@ -61,7 +61,7 @@ def compare(gpu, path, monkeypatch, selection=None):
 
     with monkeypatch.context() as patch:
         patch.setattr(TiffReader, "_read_page", read_on_host)
-        found = raster.read(selection, SimpleNamespace(host_array=gpu.host_array, decode_jpeg=decode))
+        found = raster.read(selection, SimpleNamespace(host_array=gpu.host_array, decode_tiles=decode))
     np.testing.assert_array_equal(found[0], expected[0])
     np.testing.assert_array_equal(found[1], expected[1])
     [decoded] = outcomes
@@ -131,10 +131,10 @@ def test_a_file_that_a_gpu_does_not_take_is_offered_to_it_once(gpu, tmp_path):
 
     def decode(tiles, out):
         offers.append(tiles.streams[0].data)
-        return gpu.decode_jpeg(tiles, out)
+        return gpu.decode_tiles(tiles, out)
 
     for x in (0, 32, 64):
-        raster.read(np.s_[0:32, x : x + 32, 0:3], SimpleNamespace(host_array=gpu.host_array, decode_jpeg=decode))
+        raster.read(np.s_[0:32, x : x + 32, 0:3], SimpleNamespace(host_array=gpu.host_array, decode_tiles=decode))
     assert offers == [b"", progressive]
 
 

@@ -66,6 +66,15 @@ def test_every_kernel_compiles_for_cuda(monkeypatch, tmp_path, architecture):
     stained = {"instances": {"of": {"channel": "dab", "above": 0.1}}, "compute": {"device": "opencl"}}
     run_on(patches(rng, (20, 20), 3), tmp_path / "stained", input={"stains": "hdab"}, **stained)
 
+    monkeypatch.setattr("pipeline.sources.readers.tiff_gpu._LEAST_DEFLATED", 1)
+    planar = {"planarconfig": "separate", "compression": "zlib", "predictor": True, "photometric": "rgb"}
+    tifffile.imwrite(tmp_path / "b.tif", patches(rng, (20, 20), 3).transpose(2, 0, 1), tile=(16, 16), **planar)
+    tifffile.imwrite(tmp_path / "ids.tif", patches(rng, (10, 10), 1)[..., 0])
+    (tmp_path / "z.geojson").write_text('{"type": "Polygon", "coordinates": [[[1, 1], [18, 2], [9, 18], [1, 1]]]}')
+    given = {"instances": {"labels": str(tmp_path / "ids.tif")}, "zones": str(tmp_path / "z.geojson")}
+    halved = {"input": {"pixel_size": 1, "resolution": "2um"}, "compute": {"device": "opencl"}}
+    pipeline.run(config_for(tmp_path / "b.tif", tmp_path / "given", **given, **halved))
+
     sources = [path.name for path in files("cuda_kernels").iterdir() if path.name.endswith(".cu")]
     kernels = {name for source in sources for name in cuda_kernels.signatures(source)}
     # NVRTC exports symbols that crash PoCL's compiler, so it gets a process of its own.

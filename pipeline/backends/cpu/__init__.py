@@ -16,8 +16,9 @@ from pipeline.backends.cpu import cells, points
 from pipeline.backends.cpu.detection import detect
 from pipeline.backends.cpu.features import compute_features, pixel_features
 from pipeline.backends.cpu.filter import filter_features
-from pipeline.backends.cpu.labels import label_core
+from pipeline.backends.cpu.labels import label_core, link_equal, outline
 from pipeline.backends.cpu.links import find_links
+from pipeline.backends.cpu.zones import sum_rows
 from pipeline.base.device import Device
 from pipeline.base.geometry import Box
 
@@ -25,7 +26,7 @@ from pipeline.base.geometry import Box
 class CpuBackend:
     """`Backend` for the CPU. Its device arrays are NumPy arrays."""
 
-    decode_jpeg = None
+    decode_tiles = resample = None
     host_array: Any = staticmethod(np.empty)
     zeros: Any = staticmethod(np.zeros)
     to_device = staticmethod(np.ascontiguousarray)
@@ -34,6 +35,9 @@ class CpuBackend:
     filter = staticmethod(filter_features)
     link = staticmethod(find_links)
     label = staticmethod(label_core)
+    link_equal = staticmethod(link_equal)
+    outline = staticmethod(outline)
+    sum_rows = staticmethod(sum_rows)
     grow = staticmethod(cells.grow)
     mark_compartments = staticmethod(cells.mark_compartments)
     sum_compartments = staticmethod(cells.sum_compartments)

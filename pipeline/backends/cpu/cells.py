@@ -20,13 +20,14 @@ from pipeline.base.jit import inline, jit
 _LIMB = 2**LIMB_BITS - 1
 
 
-def grow(instances: np.ndarray, box: Box, growth: Growth, allowed: np.ndarray) -> np.ndarray:
+def grow(instances: np.ndarray, box: Box, growth: Growth, allowed: np.ndarray | None) -> np.ndarray:
     """Give each pixel of a box the number of its cell. Keys of 32 bits are faster, and are used where they suffice."""
     cells, bits = np.empty(box.shape, np.uint32), int(instances.max()).bit_length()
     far = growth.limit + 1 << bits  # the key where no instance is in reach; a sum stays under twice as much
     key = np.int32 if far <= 2**30 else np.int64
     axes = zip(growth.reach, growth.weights, strict=True)
     costs = tuple((np.arange(-reach, reach + 1) ** 2 * weight << bits).astype(key) for reach, weight in axes)
+    allowed = np.ones(box.shape, bool) if allowed is None else allowed
     _grow(instances, box.start, costs, growth.reach, key(far), bits, allowed, cells)
     return cells
 

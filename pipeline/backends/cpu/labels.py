@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from pipeline.algorithms.backend import ChunkBoxes, Features, Fragments
+from pipeline.algorithms.backend import ChunkBoxes, Features, Fragments, Outlines
 from pipeline.algorithms.measuring import add_places
 from pipeline.algorithms.run_lengths import RunLengths
 from pipeline.algorithms.sums import LIMB_BITS, SumLayout
 from pipeline.backends.cpu.links import components
+from pipeline.base.geometry import Box, Vec
 from pipeline.base.jit import jit
 
 _LIMB = 2**LIMB_BITS - 1
@@ -25,14 +26,14 @@ def label_core(
     for c, grid in enumerate(layout.grids):
         _add_channel(
             labels,
-            filtered[c][inner.slices],
             features.pixels[..., c][in_window],
             1 / grid,
-            sums[:, layout.features_at + c],
             sums[:, layout.values_at + c * layout.value_limbs :][:, : layout.value_limbs],
             sums[:, layout.squares_at + c * layout.square_limbs :][:, : layout.square_limbs],
         )
-        if layout.for_objects:
+        if layout.has_features:
+            _add_values(labels, filtered[c][inner.slices], sums[:, layout.features_at + c])
+        if layout.has_features and layout.for_objects:
             _add_values(labels, features.values[c][in_window], sums[:, layout.unfiltered_at + c])
 
     flat_axes = 3 - links.shape[3]
@@ -42,6 +43,36 @@ def label_core(
         for axis, layer in enumerate(last_layers)
     )
     return Fragments(runs, firsts, sums, tuple(crossings))
+
+
+def outline(numbers: np.ndarray, inner: Box, core: Box, count: int, layout: SumLayout) -> Outlines:
+    """Encode a box of numbers, and find the places of its things."""
+    runs, sums = RunLengths.encode(numbers, inner), np.zeros((count, layout.width), np.int64)
+    add_places(runs, core, layout, sums)
+    return Outlines(runs, sums, None)
+
+
+def link_equal(numbers: np.ndarray, shape: Vec, axes: int) -> tuple[np.ndarray, np.ndarray]:
+    """Link the neighbours of a core that have the same number."""
+    links = np.empty((*shape, axes), np.uint8)
+    _link_equal(numbers, links)
+    return links, numbers[Box.of(shape).slices] != 0
+
+
+@jit
+def _link_equal(numbers: np.ndarray, links: np.ndarray) -> None:
+    depth, height, width, axes = links.shape
+    for axis in range(3 - axes, 3):
+        for z in range(depth):
+            for y in range(height):
+                out = links[z, y, :, axis - 3 + axes]
+                out[-1] = 0
+                if z + (axis == 0) == numbers.shape[0] or y + (axis == 1) == numbers.shape[1]:
+                    out[:] = 0
+                    continue
+                here, beyond = numbers[z, y], numbers[z + (axis == 0), y + (axis == 1), int(axis == 2) :]
+                for x in range(min(width, len(beyond))):
+                    out[x] = (here[x] == beyond[x]) & (here[x] != 0)
 
 
 @jit
@@ -56,21 +87,18 @@ def _add_values(labels: np.ndarray, values: np.ndarray, sums: np.ndarray) -> Non
 @jit
 def _add_channel(
     labels: np.ndarray,
-    filtered: np.ndarray,
     pixels: np.ndarray,
     per_grid: float,
-    feature_sums: np.ndarray,
     value_sums: np.ndarray,
     square_sums: np.ndarray,
 ) -> None:
-    """Add one channel's features, values and squared values to each fragment's sums."""
+    """Add one channel's values and squared values to each fragment's sums."""
     for z in range(labels.shape[0]):
         for y in range(labels.shape[1]):
             for x in range(labels.shape[2]):
                 if labels[z, y, x] == 0:
                     continue
                 fragment = np.uint64(labels[z, y, x] - 1)
-                feature_sums[fragment] += filtered[z, y, x]
                 if value_sums.shape[1] == 1:
                     value = np.int64(pixels[z, y, x])
                     value_sums[fragment, 0] += value

@@ -2,7 +2,10 @@
 
 from functools import partial
 
-from pipeline.backends.gpu import cells, hierarchy, pack, points
+import numpy as np
+
+from pipeline.algorithms.tiles import StoredTiles
+from pipeline.backends.gpu import cells, hierarchy, pack, points, reading
 from pipeline.backends.gpu.detection import detect
 from pipeline.backends.gpu.features import (
     between,
@@ -13,11 +16,11 @@ from pipeline.backends.gpu.features import (
     to_rgb,
 )
 from pipeline.backends.gpu.filter import filter_features
-from pipeline.backends.gpu.jpeg import decode_tiles
-from pipeline.backends.gpu.labels import label_core
+from pipeline.backends.gpu.jpeg import decode_jpeg
+from pipeline.backends.gpu.labels import label_core, outline
 from pipeline.backends.gpu.links import find_links
 from pipeline.backends.gpu.runtime import Runtime
-from pipeline.backends.gpu.splitting import crop, instance_links
+from pipeline.backends.gpu.splitting import crop, instance_links, link_equal
 
 
 class GpuBackend:
@@ -27,16 +30,19 @@ class GpuBackend:
         self.runtime = runtime
         self.device = runtime.device
         self.host_array = runtime.host_array
-        self.decode_jpeg = partial(decode_tiles, runtime)
+        self.resample = partial(reading.resample, runtime)
         self.stream = runtime.stream
         self.zeros = runtime.zeros
-        self.to_device = runtime.upload
+        self.to_device = partial(reading.to_device, runtime)
         self.to_host = runtime.download
         self.features = partial(compute_features, runtime)
         self.to_rgb = partial(to_rgb, runtime)
         self.filter = partial(filter_features, runtime)
         self.link = partial(find_links, runtime)
         self.label = partial(label_core, runtime)
+        self.link_equal = partial(link_equal, runtime)
+        self.outline = partial(outline, runtime)
+        self.sum_rows = partial(cells.sum_rows, runtime)
         self.grow = partial(cells.grow, runtime)
         self.mark_compartments = partial(cells.mark_compartments, runtime)
         self.sum_compartments = partial(cells.sum_compartments, runtime)
@@ -56,3 +62,6 @@ class GpuBackend:
         self.pixel_features = partial(pixel_features, runtime)
         self.kernel_matrix = partial(points.kernel_matrix, runtime)
         self.predict = partial(points.predict, runtime)
+
+    def decode_tiles(self, tiles: StoredTiles, out: np.ndarray) -> np.ndarray:
+        return (decode_jpeg if tiles.codec == "jpeg" else reading.inflate_tiles)(self.runtime, tiles, out)

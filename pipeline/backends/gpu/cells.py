@@ -1,4 +1,4 @@
-"""The growth of cells and the sums of their compartments on a GPU, by the rules in `algorithms.growth`."""
+"""The growth of cells and the sums of their compartments on a GPU, and the sums of zones."""
 
 import math
 from typing import Any
@@ -12,11 +12,13 @@ from pipeline.backends.gpu.runtime import Buffer, Program, Runtime, c_type
 from pipeline.base.geometry import Box, ceil_div, vec
 
 _STRETCH = 32  # pixels that one thread adds up
+_ZONE_STRETCH = 128
+_ZONE_SUMS = 2**12  # rows times channels, over all copies of a zone's sums
 _MARKS: dict[str, Any] = {name: getattr(rules, name) for name in ("MARK_BITS", "NUCLEUS", "MEMBRANE")}
 _COLUMNS = {name: getattr(rules, name) for name in ("NUCLEUS_AT", "MEMBRANE_AT", "TOO_LARGE_AT", "CELL_WIDTH")}
 
 
-def grow(runtime: Runtime, instances: Buffer, box: Box, growth: Growth, allowed: Buffer) -> Buffer:
+def grow(runtime: Runtime, instances: Buffer, box: Box, growth: Growth, allowed: Buffer | None) -> Buffer:
     """Give each pixel of a box the number of its cell. Each pass keeps only what the later ones read."""
     program, reach = _growth_program(runtime), growth.reach
     held = box.grow((reach[0], reach[1], 0)) & Box.of(instances.shape)
@@ -34,7 +36,8 @@ def grow(runtime: Runtime, instances: Buffer, box: Box, growth: Growth, allowed:
         runtime.launch(program, "keys_along", rows.size, **along(0, rows), lower=lower)
         keys, held = lower, rows
     cells = runtime.empty(box.shape, np.uint32)
-    runtime.launch(program, "cells_along", box.size, **along(1, box), limit=growth.limit, allowed=allowed, cells=cells)
+    free = {"allowed": allowed or keys, "is_bounded": allowed is not None}
+    runtime.launch(program, "cells_along", box.size, **along(1, box), limit=growth.limit, **free, cells=cells)
     return cells
 
 
@@ -53,21 +56,44 @@ def sum_compartments(
     runtime: Runtime, marks: Buffer, values: Buffer, grids: tuple[float, ...], count: int
 ) -> np.ndarray:
     """Add up the values of the marked pixels. All but integers on a grid of 1 need fp64."""
-    is_rounded = values.dtype.kind == "f" or values.dtype.itemsize > 4 or set(grids) != {1}
-    defines: dict[str, Any] = {
-        "PIXEL": c_type(values.dtype),
-        "ROUNDED": int(is_rounded),
-        "STRETCH": _STRETCH,
-        "LIMB_BITS": LIMB_BITS,
-    }
-    program = runtime.program("compartments.cu", **_MARKS | _COLUMNS | defines)
+    defines, per_grid = _rounding(runtime, values, grids)
+    program = runtime.program("compartments.cu", STRETCH=_STRETCH, **_MARKS | _COLUMNS | defines)
     pixels = math.prod(marks.shape)
     items = ceil_div(pixels, _STRETCH) * len(grids)
-    per_grid = runtime.upload((1 / np.array(grids)).astype(np.float64 if is_rounded else np.int32))
     sums = runtime.zeros((count, len(grids), CELL_WIDTH), np.int64)
     arrays = {"marks": marks, "values": values, "per_grid": per_grid, "sums": sums}
     runtime.launch(program, "sum_compartments", items, pixels=pixels, channels=len(grids), items=items, **arrays)
     return runtime.download(sums)
+
+
+def sum_rows(
+    runtime: Runtime,
+    labels: Buffer,
+    rows: np.ndarray,
+    values: Buffer,
+    grids: tuple[float, ...],
+    place: Box,
+    inside: Buffer,
+) -> np.ndarray:
+    """Add up the values of a zone by row."""
+    defines, per_grid = _rounding(runtime, values, grids)
+    program = runtime.program("zones.cu", LABEL=c_type(labels.dtype), STRETCH=_ZONE_STRETCH, **defines)
+    (depth, rows_of_pixels, width), height = place.shape, int(rows.max())
+    items = depth * ceil_div(rows_of_pixels, _ZONE_STRETCH) * width * len(grids)
+    copies = ceil_div(min(items // 64 + 1, _ZONE_SUMS), height * len(grids))
+    sums = runtime.zeros((copies, height, len(grids), 4), np.int64)
+    arrays = {"labels": labels, "rows": runtime.upload(rows), "values": values, "inside": inside, "per_grid": per_grid}
+    boxes = {"block": labels.shape, "start": place.start, "place": place.shape}
+    counts = {"channels": len(grids), "height": height, "copies": copies, "items": items}
+    runtime.launch(program, "sum_rows", items, **arrays, **boxes, **counts, sums=sums)
+    return runtime.download(sums).sum(axis=0)
+
+
+def _rounding(runtime: Runtime, values: Buffer, grids: tuple[float, ...]) -> tuple[dict[str, Any], Buffer]:
+    """Give the constants and the factors with which a kernel rounds values to their grids."""
+    is_rounded = values.dtype.kind == "f" or values.dtype.itemsize > 4 or set(grids) != {1}
+    defines = {"PIXEL": c_type(values.dtype), "ROUNDED": int(is_rounded), "LIMB_BITS": LIMB_BITS}
+    return defines, runtime.upload((1 / np.array(grids)).astype(np.float64 if is_rounded else np.int32))
 
 
 def _growth_program(runtime: Runtime) -> Program:

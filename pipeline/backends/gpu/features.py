@@ -9,6 +9,7 @@ from pipeline.algorithms import luv
 from pipeline.algorithms.backend import Features
 from pipeline.algorithms.features import CLAMP, FeatureMap, Pixels, Stain
 from pipeline.algorithms.svm import LocalStatistics
+from pipeline.backends.gpu.reading import to_device
 from pipeline.backends.gpu.runtime import Buffer, Runtime, c_type
 from pipeline.base.errors import UserError
 from pipeline.base.geometry import Box, ceil_div
@@ -23,7 +24,9 @@ _COLOUR_STRETCH = 16  # pixels for each thread
 def on_device(runtime: Runtime, pixels: Pixels) -> dict[str, Any]:
     """Upload what is not on the device yet, and give it as a kernel's `pixels`, `valid` and `any_masked`."""
     arrays = {"pixels": pixels.values, "valid": np.empty(0, bool) if pixels.valid is None else pixels.valid}
-    buffers = {name: array if isinstance(array, Buffer) else runtime.upload(array) for name, array in arrays.items()}
+    buffers = {
+        name: array if isinstance(array, Buffer) else to_device(runtime, array) for name, array in arrays.items()
+    }
     return {**buffers, "any_masked": pixels.valid is not None}
 
 

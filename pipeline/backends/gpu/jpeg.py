@@ -5,7 +5,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from pipeline.algorithms.jpeg import JpegTiles, Scans, find_scans
+from pipeline.algorithms.jpeg import Scans, find_scans
+from pipeline.algorithms.tiles import StoredTiles
 from pipeline.backends.gpu.runtime import Runtime
 from pipeline.base.device import DeviceMemoryError
 from pipeline.base.geometry import ceil_div
@@ -13,7 +14,7 @@ from pipeline.base.geometry import ceil_div
 _MOST_TILE = 2**22  # pixels, since one group of threads takes a tile
 
 
-def decode_tiles(runtime: Runtime, tiles: JpegTiles, out: np.ndarray) -> np.ndarray:
+def decode_jpeg(runtime: Runtime, tiles: StoredTiles, out: np.ndarray) -> np.ndarray:
     """Fill a (z, y, x, component) window from its tiles. Returns for each tile whether it was decoded."""
     if math.prod(tiles.grid.box_shape) <= _MOST_TILE and (scans := find_scans(tiles, out.shape[-1])):
         with suppress(DeviceMemoryError), runtime.stream():
@@ -21,7 +22,7 @@ def decode_tiles(runtime: Runtime, tiles: JpegTiles, out: np.ndarray) -> np.ndar
     return np.zeros(len(tiles.streams), bool)
 
 
-def _decode(runtime: Runtime, tiles: JpegTiles, scans: Scans, out: np.ndarray) -> np.ndarray:
+def _decode(runtime: Runtime, tiles: StoredTiles, scans: Scans, out: np.ndarray) -> np.ndarray:
     components, across, down, ycbcr = scans.coding
     program = runtime.program(
         "jpeg_scans.cu", "jpeg_pixels.cu", COMPONENTS=components, ACROSS=across, DOWN=down, YCBCR=int(ycbcr)

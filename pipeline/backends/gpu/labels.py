@@ -1,15 +1,18 @@
 """The labelling of a core on a GPU: its fragments, their run-length encoding, their sums and their contacts."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
-from pipeline.algorithms.backend import ChunkBoxes, Features, Fragments
+from pipeline.algorithms.backend import ChunkBoxes, Features, Fragments, Outlines
 from pipeline.algorithms.run_lengths import WORD, RunLengths
 from pipeline.algorithms.sums import LIMB_BITS, SumLayout
 from pipeline.backends.gpu.links import components
 from pipeline.backends.gpu.runtime import Buffer, Program, Runtime, c_type
+from pipeline.backends.gpu.splitting import crop
 from pipeline.base.geometry import Box, Vec, ceil_div
+from pipeline.base.limits import MAX_AXIS
 
 _THREADS = 128
 _STAGE_BYTES = 2**15  # of shared memory, which every OpenCL GPU has
@@ -24,24 +27,9 @@ def label_core(
     """Label the core's fragments, add up their pixels, and download the result."""
     core, inner = boxes.core, boxes.inner
     parent = components(runtime, filtered, links, inner)
-    sizes = ("channels", "ndim", "value_limbs", "square_limbs", "width")
-    columns = ("features_at", "values_at", "squares_at", "unfiltered_at", "moments_at", "lowest_at", "highest_at")
-    defines = {name.upper(): getattr(layout, name) for name in (*sizes, *columns)}
-    defines |= {"WORD": WORD, "LIMB_BITS": LIMB_BITS, "EXTENDED": int(layout.for_objects)}
-    defines |= {"STAGED": int(8 * _THREADS * (layout.width + 2) <= _STAGE_BYTES)}
-    program = runtime.program(
-        "labels.cu", threads=_THREADS, AXES=links.shape[3], PIXEL=c_type(features.pixels.dtype), **defines
-    )
-
-    words = Box.of((*core.shape[:2], ceil_div(core.shape[2], WORD)))
-    starts, roots = runtime.empty(words.shape, np.uint32), runtime.empty(words.size, np.uint32)
-    before = runtime.empty(words.size, np.uint64)
-    group_totals = runtime.empty(ceil_div(words.size, program.threads), np.uint64)
-    marks = {"parent": parent, "core": core.shape, "starts": starts, "roots": roots, "before": before}
-    runtime.launch(program, "mark_words", words.size, **marks, group_totals=group_totals)
-    totals = runtime.download(group_totals)
-    running = np.cumsum(totals)
-    fragments, runs = divmod(int(running[-1]), 2**32)
+    program = _program(runtime, layout, links.shape[3], features.pixels.dtype)
+    marks, roots, fragments, runs = _mark_runs(runtime, program, parent, core.shape)
+    starts = marks["starts"]
 
     values, places = runtime.empty(runs, np.uint32), runtime.empty(runs, np.uint32)
     firsts, sums = runtime.empty(fragments, np.int64), runtime.zeros((fragments, layout.width), np.int64)
@@ -50,9 +38,9 @@ def label_core(
         "write_runs",
         core.size,
         **marks,
+        roots=roots,
         origin=core.start,
         image=boxes.image,
-        group_before=runtime.upload(running - totals),
         values=values,
         places=places,
         firsts=firsts,
@@ -89,6 +77,49 @@ def label_core(
     return Fragments(
         RunLengths(*found[:2]), found[2], found[3], _split_by_axis(found[4], inner, links.shape[3]), contacts
     )
+
+
+def outline(runtime: Runtime, numbers: Buffer, inner: Box, core: Box, count: int, layout: SumLayout) -> Outlines:
+    """Encode a box of numbers, and find the places and the contacts of its things. The layout has no channels."""
+    parent, program = crop(runtime, numbers, inner), _program(runtime, layout, layout.ndim, np.dtype(np.uint8))
+    marks, _, _, runs = _mark_runs(runtime, program, parent, core.shape)
+    starts, values, places = marks["starts"], runtime.empty(runs, np.uint32), runtime.empty(runs, np.uint32)
+    runtime.launch(program, "write_numbers", core.size, **marks, values=values, places=places)
+    empty = np.zeros((count, layout.width), np.int64)
+    empty[:, layout.lowest_at : layout.highest_at] = MAX_AXIS
+    sums = runtime.upload(empty)
+    unread = dict.fromkeys(("filtered", "pixels", "unfiltered", "per_grid"), parent)
+    nowhere = dict.fromkeys(("extended", "in_extended", "window", "in_window"), (0, 0, 0))
+    encoding = {"values": values, "places": places, "runs": runs, "starts": starts, "parent": parent}
+    runtime.launch(
+        program, "add_runs", runs, **encoding, core=core.shape, origin=core.start, **unread, **nowhere, sums=sums
+    )
+    contacts = find_contacts(runtime, starts, values, places, core.shape, count, layout.ndim, layout.ndim)
+    *encoded, found = runtime.download_all([starts, values, sums])
+    return Outlines(RunLengths(*encoded), found, contacts)
+
+
+def _program(runtime: Runtime, layout: SumLayout, axes: int, dtype: np.dtype) -> Program:
+    sizes = ("channels", "ndim", "value_limbs", "square_limbs", "width")
+    columns = ("features_at", "values_at", "squares_at", "unfiltered_at", "moments_at", "lowest_at", "highest_at")
+    defines = {name.upper(): getattr(layout, name) for name in (*sizes, *columns)}
+    defines |= {"WORD": WORD, "LIMB_BITS": LIMB_BITS, "EXTENDED": int(layout.for_objects)}
+    defines |= {"FEATURES": int(layout.has_features), "STAGED": int(8 * _THREADS * (layout.width + 2) <= _STAGE_BYTES)}
+    return runtime.program("labels.cu", threads=_THREADS, AXES=axes, PIXEL=c_type(dtype), **defines)
+
+
+def _mark_runs(
+    runtime: Runtime, program: Program, parent: Buffer, core: Vec
+) -> tuple[dict[str, Any], Buffer, int, int]:
+    """Find where runs start. Returns the arguments that place them, the marks of the roots, and the count of each."""
+    words = Box.of((*core[:2], ceil_div(core[2], WORD)))
+    starts, roots = runtime.empty(words.shape, np.uint32), runtime.empty(words.size, np.uint32)
+    marks = {"parent": parent, "core": core, "starts": starts, "before": runtime.empty(words.size, np.uint64)}
+    group_totals = runtime.empty(ceil_div(words.size, program.threads), np.uint64)
+    runtime.launch(program, "mark_words", words.size, **marks, roots=roots, group_totals=group_totals)
+    totals = runtime.download(group_totals)
+    running = np.cumsum(totals)
+    return marks | {"group_before": runtime.upload(running - totals)}, roots, *divmod(int(running[-1]), 2**32)
 
 
 def _crossings(runtime: Runtime, program: Program, links: Buffer, core: Box) -> Buffer:

@@ -60,6 +60,15 @@ def instance_links(runtime: Runtime, rule: SplitRule, foreground: Buffer, core: 
     return links
 
 
+def link_equal(runtime: Runtime, numbers: Buffer, shape: Vec, axes: int) -> tuple[Buffer, Buffer]:
+    """Link the neighbours of a core that have the same number."""
+    links, kept = runtime.empty((*shape, axes), np.uint8), runtime.empty(shape, bool)
+    program = runtime.program("equal.cu", AXES=axes, NUMBER=f"u{8 * numbers.dtype.itemsize}")
+    arrays = {"numbers": numbers, "links": links, "kept": kept}
+    runtime.launch(program, "link_equal", math.prod(shape), **arrays, window=numbers.shape, core=shape)
+    return links, kept
+
+
 def find_holes(runtime: Runtime, foreground: Buffer, axes: int, hole: Vec, edge_opens: bool = False) -> Buffer:
     """Give each pixel its kind: FOREGROUND, HOLE where a patch of background fits the box `hole`, or else OPEN."""
     program, window = _program(runtime, axes), Box.of(foreground.shape)

@@ -6,7 +6,7 @@ that do not depend on the chunk grid. No task holds more than a bounded share of
 
 4. number  on the client: the slabs, and which leaves of the merge tree each one needs
 5. number  each slab: its regions in order, their labels by chunk, and its part of the table
-6. number  if a graph follows, each chunk: its labels from all slabs
+6. number  if contacts are needed, each chunk: its labels from all slabs
 """
 
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ from pipeline.backends import get_backend
 from pipeline.base.geometry import Box
 from pipeline.labels.connect.roots import MergeTree, Reduction, count_by_stripe, find_roots
 from pipeline.labels.connect.sums import Roots
-from pipeline.labels.runs import OpenChunks, label_dtype
+from pipeline.labels.runs import OpenChunks, Relabel, label_dtype
 from pipeline.results.table import write_part
 from pipeline.results.verify import Tally
 from pipeline.sources.raster import Allocator
@@ -32,6 +32,7 @@ from pipeline.tasks.runner import StageRunner, Task, TaskContext
 from pipeline.tasks.sizing import slab_bytes
 
 _MOST_PINNED = 4  # chunks of a block whose runs go where a GPU reads them fastest; small arrays gain nothing
+_SUM_TYPES = ("int16", "int32", "int64")
 
 
 @dataclass(frozen=True)
@@ -70,9 +71,8 @@ def connect(runner: StageRunner, reduction: Reduction, task: Task, tables: Seque
     [slabs] = runner.complete("number", task, 1, key=key("slabs"), on_client=True).facts
     task, size = partial(_number, reduction=reduction, tables=tables), slab_bytes(slabs["most"], reduction.layout.width)
     numbered = runner.complete("number", task, slabs["count"], key=key("number"), task_bytes=size).facts
-    if reduction.has_graph:  # the graph and two layers all need each chunk's labels
-        task = partial(_store_labels, reduction=reduction)
-        runner.complete("number", task, len(stored), key=key("labels"))
+    if reduction.has_graph and not reduction.is_ranked:
+        store_labels(runner, reduction)
     return Connected(
         reduction,
         np.cumsum([1, *(facts["regions"] for facts in numbered)]),
@@ -80,6 +80,40 @@ def connect(runner: StageRunner, reduction: Reduction, task: Task, tables: Seque
         max(facts["largest"] for facts in numbered),
         np.array([[facts["fragments"], facts["runs"]] for facts in stored]),
     )
+
+
+def store_labels(runner: StageRunner, reduction: Reduction, relabel: Relabel | None = None) -> None:
+    """Collect each chunk's labels once, since its contacts and its layers all need them."""
+    task = partial(_store_labels, reduction=reduction, relabel=relabel)
+    runner.complete("number", task, len(runner.context.chunks), key=reduction.key("labels"))
+
+
+def slab_sums(
+    context: TaskContext, reduction: Reduction, slab: int, places: np.ndarray, out: np.ndarray | None = None
+) -> np.ndarray:
+    """Read the sums of some labels of a ranked reduction, by their places in a slab, as (column, label)."""
+    piece = reduction.open(context, "number", slab)
+    out = np.empty((reduction.layout.width, len(places)), np.int64) if out is None else out
+    for dtype in _SUM_TYPES:
+        for column, sums in zip(piece[f"{dtype} columns"], piece[dtype], strict=True):
+            out[column] = sums.take(places)
+    return out
+
+
+def slab_sizes(context: TaskContext, reduction: Reduction, slab: int) -> list[np.ndarray]:
+    """Read the size of each label of a slab of a ranked reduction, and its sums along y and x."""
+    return list(reduction.open(context, "number", slab)["sizes"])
+
+
+def _stored_sums(sums: np.ndarray, ndim: int) -> Arrays:
+    """Give each column of a slab's sums the narrowest type that holds it. That leaves about two fifths to write."""
+    largest = np.maximum(sums.max(axis=1, initial=0), -sums.min(axis=1, initial=0))
+    types = np.searchsorted([np.iinfo(dtype).max for dtype in _SUM_TYPES], largest)
+    arrays = {"sizes": sums[[0, ndim - 1, ndim]]}
+    for number, dtype in enumerate(_SUM_TYPES):
+        columns = np.flatnonzero(types == number)
+        arrays |= {f"{dtype} columns": columns, dtype: np.array([sums[column] for column in columns], dtype)}
+    return arrays
 
 
 def _plan_slabs(context: TaskContext, _: int, reduction: Reduction, tree: MergeTree) -> None:
@@ -135,6 +169,7 @@ def _number(context: TaskContext, slab: int, reduction: Reduction, tables: Seque
     facts["largest"] = int(sums[0].max(initial=0))
     shared = np.sort(order[shared])  # the roots that have members, by chunk
     arrays = {
+        **(_stored_sums(sums, reduction.layout.ndim) if reduction.is_ranked else {}),
         "labels": Sections(np.array(list(stops)), np.array(list(stops.values()), np.int64), labels),
         "shared": Sections.grouped(
             chunks.boxes_of(roots.names[shared]),
@@ -144,10 +179,10 @@ def _number(context: TaskContext, slab: int, reduction: Reduction, tables: Seque
     context.scratch.write(reduction.key("number"), slab, arrays, **facts)
 
 
-def _store_labels(context: TaskContext, chunk: int, reduction: Reduction) -> None:
+def _store_labels(context: TaskContext, chunk: int, reduction: Reduction, relabel: Relabel | None) -> None:
     """A task: collect the labels of one chunk's fragments."""
     labels = Labels(context, reduction).collect(chunk, context.scratch.open(reduction.stage, chunk))
-    context.scratch.write(reduction.key("labels"), chunk, {"labels": labels})
+    context.scratch.write(reduction.key("labels"), chunk, {"labels": relabel(context, labels) if relabel else labels})
 
 
 class Labels:

@@ -122,7 +122,8 @@ class Reduction:
     axes: int  # links cross the faces along the last 2 or 3 axes
     layout: SumLayout
     stripes: Stripes
-    has_graph: bool = False  # whether `find_edges` will follow
+    has_graph: bool = False  # whether the contacts of its labels are needed
+    is_ranked: bool = False  # whether `ranks` numbers its labels anew, and reads their sums from the slabs
 
     def open(self, context: TaskContext, step: str, index: int = 0) -> Piece:
         """The piece of a step's task."""

@@ -47,9 +47,15 @@ def add_up(regions: np.ndarray, rows: Iterable[Rows], width: int, columns: Colum
     """The sums of some regions, as (column, region). `regions` are in order, and each of `rows` is named by one."""
     sums = np.zeros((width, len(regions)), np.int64)
     sums[columns[0] : columns[1]] = np.iinfo(np.int64).max
-    for names, values in rows:
-        _add_rows(regions.searchsorted(names), values, *columns, sums)
+    add_rows(sums, regions, rows, columns)
     return sums
+
+
+def add_rows(sums: np.ndarray, regions: np.ndarray, rows: Iterable[Rows], columns: Columns) -> None:
+    """Add more rows to the sums that `add_up` gives."""
+    is_range = len(regions) and regions[-1] - regions[0] == len(regions) - 1
+    for names, values in rows:
+        _add_rows(names - regions[0] if is_range else regions.searchsorted(names), values, *columns, sums)
 
 
 def distinct(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

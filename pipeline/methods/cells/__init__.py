@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.algorithms.adjacency import Adjacency, merge_edges
-from pipeline.algorithms.backend import Backend
+from pipeline.algorithms.backend import Backend, Outlines
 from pipeline.algorithms.growth import MAX_GROWTH, TOO_LARGE_AT, Growth
 from pipeline.algorithms.run_lengths import WORD, LabelledChunk, RunLengths
 from pipeline.base.errors import UserError
@@ -24,10 +24,10 @@ from pipeline.labels import Columns, LabelSet, Measured, measured_key
 from pipeline.labels.connect.sums import add_up
 from pipeline.labels.foreground import Foreground, foreground_steps
 from pipeline.labels.fragments import measured_stains, on_device_or_host
-from pipeline.labels.measure import label_columns, send_borders
+from pipeline.labels.measure import label_columns, received_borders, send_borders
 from pipeline.labels.overlaps import count_ground, majority_steps
 from pipeline.labels.runs import OpenChunks, label_dtype
-from pipeline.methods.cells.sums import CellSums
+from pipeline.methods.cells.sums import CellSums, Faces
 from pipeline.results.layers import CELLS, INSTANCES, NEIGHBOURS
 from pipeline.results.table import Table, read_part, write_part
 from pipeline.results.verify import Tally
@@ -141,14 +141,12 @@ def _grow_chunk(context: TaskContext, index: int, growing: _Growing) -> None:
         _GROWN.send(context, index, {})
         return
     grow = partial(_on_device, context, growing, instances, len(labels) - 1, core, extended, window)
-    cells, values = on_device_or_host(context, grow)
+    outlines, faces, values = on_device_or_host(context, grow)
     for channel in np.flatnonzero(values[..., TOO_LARGE_AT].any(axis=0)):
         raise too_large(context.source.open(), growing.sums.channels[channel])
 
-    inner = core.within(extended)
-    runs = RunLengths.encode(cells, inner)
-    sums = growing.sums.rows(runs, core, values)
-    edges = growing.sums.edges(runs, cells, labels, inner, core.start)
+    runs, sums = outlines.runs, growing.sums.rows(outlines.sums, values)
+    edges = growing.sums.edges(outlines, faces, labels, core)
     present = sums[:, growing.sums.whole_at] > 0
     own = labels[1:][present]
     rows = {"sums": (growing.part_of(own), own, sums[present]), "edges": (growing.part_of(edges[:, 1]), edges)}
@@ -186,33 +184,38 @@ def _on_device(
     extended: Box,
     window: Box,
     backend: Backend,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Grow the cells of the extended box, and add up the core's values in each channel."""
-    image, measured, grids = context.source.open(), context.image.measured, growing.sums.layout.measured
+) -> tuple[Outlines, Faces, np.ndarray]:
+    """Grow the cells of the extended box. Outline those of the core, and add up its values in each channel."""
+    image, measured, plan = context.source.open(), context.image.measured, growing.sums
     allowed, pixels = growing.within(context, extended) if growing.within else (None, None)
-    pixels = pixels or image.read(extended, backend)
+    held = extended if pixels or image.may_mask else core  # a pixel more would be a ring of tiles more
+    pixels = pixels or image.read(held, backend)
     if pixels.valid is not None:
         allowed = pixels.valid if allowed is None else allowed & pixels.valid
-    allowed = np.ones(extended.shape, bool) if allowed is None else allowed
-    box, stains = extended.within(window), measured_stains(context)
+    box, inner, stains = extended.within(window), core.within(extended), measured_stains(context)
     with backend.stream():
         seeds, values = backend.paint_runs(instances, window), backend.to_device(pixels.values)
-        grown = backend.grow(seeds, box, growing.growth, backend.to_device(allowed))
+        grown = backend.grow(seeds, box, growing.growth, None if allowed is None else backend.to_device(allowed))
         marks = backend.mark_compartments(grown, seeds, box, core.within(window), context.image.ndim)
-        selected = backend.sum_compartments(marks, values, grids[: len(image.channels)], count)
+        marks = backend.crop(marks, held.within(extended))
+        selected = backend.sum_compartments(marks, values, plan.layout.measured[: len(image.channels)], count)
         sums = {
             at: backend.sum_compartments(marks, backend.stain(values, stain), (measured[at].grid,), count)
             for at, stain in stains.items()
         }
-        cells = backend.to_host(grown)
+        outlines = backend.outline(grown, inner, core, count, plan.places)
+        faces: Faces = [
+            (axis, [None if layer is None else backend.to_host(backend.crop(grown, layer)) for layer in layers])
+            for axis, layers in plan.faces(inner, core, extended)
+        ]
         seeds = values = grown = None  # only the marks stay on the device
     if others := {at: each for at, each in enumerate(measured) if at not in stains}:
-        for at, plane in zip(others, read_measured(image, extended, [*others.values()], pixels), strict=True):
+        for at, plane in zip(others, read_measured(image, held, [*others.values()], pixels), strict=True):
             with backend.stream():
                 sums[at] = backend.sum_compartments(
                     marks, backend.to_device(plane[..., None]), (others[at].grid,), count
                 )
-    return cells, np.concatenate([selected, *(sums[at] for at in sorted(sums))], axis=1)
+    return outlines, faces, np.concatenate([selected, *(sums[at] for at in sorted(sums))], axis=1)
 
 
 def _read_chunks(context: TaskContext, block: Box, dtype: str) -> list[LabelledChunk]:
@@ -255,7 +258,8 @@ def _tabulate(context: TaskContext, part: int, growing: _Growing, table: str, so
     sums = add_up(labels, _GROWN.receive(context, "sums", part), plan.width, plan.bounds_at)
     whole = sums[plan.whole_at :]
     columns = {"label": labels.astype(growing.dtype)}
-    columns |= label_columns(context, CELLS, part, labels, whole, plan.layout, plan.adjacency, _BORDERS)
+    borders = received_borders(context, _BORDERS, part, labels)
+    columns |= label_columns(context, CELLS, part, whole, plan.layout, plan.adjacency, borders)
     columns |= plan.compartment_columns(sums)
     if sources:
         columns |= read_part(sources[part], [_SOURCE_LABEL])

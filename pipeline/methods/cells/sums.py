@@ -7,14 +7,15 @@ from functools import cached_property
 import numpy as np
 
 from pipeline.algorithms.adjacency import Adjacency, contacts, merge_edges
+from pipeline.algorithms.backend import Outlines
 from pipeline.algorithms.growth import NUCLEUS_AT, TOO_LARGE_AT
-from pipeline.algorithms.measuring import add_places
-from pipeline.algorithms.run_lengths import RunLengths
-from pipeline.algorithms.sums import LIMB_BITS, MEASURED_WIDTH, SumLayout
-from pipeline.base.geometry import Box, Vec
+from pipeline.algorithms.sums import MEASURED_WIDTH, SumLayout, mean_of_limbs
+from pipeline.base.geometry import Box
 from pipeline.sources.info import Measured
 
 _COMPARTMENT_WIDTH = TOO_LARGE_AT - NUCLEUS_AT  # the columns of the nucleus and the membrane in one channel
+
+Faces = list[tuple[int, list[np.ndarray | None]]]
 
 
 @dataclass(frozen=True)
@@ -42,31 +43,38 @@ class CellSums:
         """The columns at which the lowest coordinates start, and the highest."""
         return self.whole_at + self.layout.lowest_at, self.whole_at + self.layout.highest_at
 
-    def rows(self, runs: RunLengths, core: Box, values: np.ndarray) -> np.ndarray:
-        """Make a row for each cell of a chunk. `values` is as `Backend.sum_compartments` gives it, for all channels."""
-        layout = self.layout
-        whole = np.zeros((len(values), layout.width), np.int64)
-        add_places(runs, core, layout, whole)
-        whole[:, layout.measured_at : layout.lowest_at] = values[..., :MEASURED_WIDTH].reshape(len(values), -1)
-        return np.hstack([values[..., NUCLEUS_AT:TOO_LARGE_AT].reshape(len(values), -1), whole])
+    @property
+    def places(self) -> SumLayout:
+        """The columns of `layout` that do not depend on a channel."""
+        return SumLayout(self.adjacency.ndim, 1, 1, (), True)
 
-    def edges(self, runs: RunLengths, cells: np.ndarray, labels: np.ndarray, inner: Box, origin: Vec) -> np.ndarray:
-        """Find a chunk's edges. Its near faces belong to the chunks before it, or to the image's edge.
+    def rows(self, places: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Make a row for each cell of a chunk, from `Outlines.sums` and from `sum_compartments` of all channels."""
+        compartments, whole = values[..., NUCLEUS_AT:TOO_LARGE_AT], values[..., :MEASURED_WIDTH]
+        before, bounds = np.split(places, [self.places.lowest_at], axis=1)
+        return np.hstack([compartments.reshape(len(values), -1), before, whole.reshape(len(values), -1), bounds])
 
-        `cells` holds the numbers of the core `inner` and of the pixels around it. The core starts at `origin`.
+    def faces(self, inner: Box, core: Box, extended: Box) -> list[tuple[int, list[Box | None]]]:
+        """List the faces whose edges a chunk finds: its far ones, and those at the image's edge.
+
+        Each is an axis, with the layers of the extended box before and after it. A layer past the image is None.
         """
-        adjacency = self.adjacency
-        touching = contacts(runs, inner.shape[2], len(labels) - 1, adjacency.ndim, adjacency.ndim)
+        return [
+            (axis, [inner.section(axis, at) if 0 <= at < extended.shape[axis] else None for at in (after - 1, after)])
+            for axis in range(3 - self.adjacency.ndim, 3)
+            for after in ((inner.stop[axis], 0) if core.start[axis] == 0 else (inner.stop[axis],))
+        ]
+
+    def edges(self, outlines: Outlines, faces: Faces, labels: np.ndarray, core: Box) -> np.ndarray:
+        """Find a chunk's edges. `faces` has the numbers in the layers that `faces` lists."""
+        adjacency, touching = self.adjacency, outlines.contacts
+        if touching is None:
+            touching = contacts(outlines.runs, core.shape[2], len(labels) - 1, adjacency.ndim, adjacency.ndim)
         found = [adjacency.inside(touching, labels)]
-
-        def layer(axis: int, position: int) -> np.ndarray:
-            if not 0 <= position < cells.shape[axis]:
-                return np.zeros(inner.section(axis, 0).shape, np.int64)
-            return labels[cells[inner.section(axis, position).slices]]
-
-        for axis in range(3 - adjacency.ndim, 3):
-            for after in (inner.stop[axis], 0) if origin[axis] == 0 else (inner.stop[axis],):
-                found.append(adjacency.across(layer(axis, after - 1), layer(axis, after), axis))
+        for axis, layers in faces:
+            outside = np.zeros(core.section(axis, 0).shape, np.int64)
+            before, after = (outside if numbers is None else labels[numbers] for numbers in layers)
+            found.append(adjacency.across(before, after, axis))
         return merge_edges(np.concatenate(found))
 
     def compartment_columns(self, sums: np.ndarray) -> dict[str, np.ndarray]:
@@ -74,8 +82,7 @@ class CellSums:
         columns = {"nucleus_size": sums[0]}  # the first channel has a value in every pixel of a cell
         for compartment, parts in self._compartments(sums):
             for c, (channel, (count, low, high)) in enumerate(zip(self.channels, parts, strict=True)):
-                mean = (high * 2.0**LIMB_BITS + low) / np.maximum(count, 1) * channel.grid
-                columns[f"{compartment}_mean_{c}"] = np.where(count, mean, np.nan)
+                columns[f"{compartment}_mean_{c}"] = mean_of_limbs(count, low, high, channel.grid)
         return columns
 
     def _compartments(self, sums: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:

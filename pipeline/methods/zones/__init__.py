@@ -7,37 +7,35 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any, TextIO
 
 import numpy as np
 
-from pipeline.algorithms.features import Pixels
-from pipeline.backends import get_backend
+from pipeline.algorithms.backend import Backend, DeviceArray
 from pipeline.base.errors import UserError
-from pipeline.base.geometry import Box, Grid, Vec, vec
+from pipeline.base.geometry import Box, Grid, vec
 from pipeline.base.redaction import logger_for
 from pipeline.config import Config
 from pipeline.config.methods import MAX_CLASSES
 from pipeline.labels import Columns, LabelSet, Measured
-from pipeline.labels.overlaps import BLOCKS
+from pipeline.labels.fragments import on_device_or_host
 from pipeline.labels.paint import Painted
-from pipeline.labels.runs import OpenChunks, read_painted
-from pipeline.methods.zones.sums import CHANNEL_WIDTH, CHANNELS_AT, COUNT, GRADES, GROUND, PIXELS, add_pixels
+from pipeline.labels.runs import OpenChunks
+from pipeline.methods.zones.sums import CHANNEL_WIDTH, CHANNELS_AT, COUNT, GRADES, Plane, add_pixels
 from pipeline.methods.zones.writer import RULES, ZoneRow, ZonesWriter
 from pipeline.results.layers import ZONES, Layer
-from pipeline.results.omezarr import LayerReader, ReadBox
+from pipeline.results.omezarr import LayerReader
 from pipeline.results.table import ZONE_NUMBER, grade_column, read_part
 from pipeline.sources import info
 from pipeline.sources.fingerprints import fingerprint
 from pipeline.sources.image import Image
 from pipeline.sources.info import ImageInfo
-from pipeline.sources.placement.geodesy import ground_of
 from pipeline.sources.shapes.placed import check_on_image
 from pipeline.sources.shapes.zones import ZoneFile, place_zones, read_zone_features
-from pipeline.sources.survey.scaling import read_measured, too_large, with_grids
+from pipeline.sources.survey.scaling import with_grids
 from pipeline.store import write_text
 from pipeline.store.files import StoredFile, checksum_of_file
 from pipeline.tasks import Setup, Step
@@ -47,7 +45,6 @@ from pipeline.tasks.shuffle import Shuffle
 log = logger_for(__name__)
 
 MAX_SUMS = 2**24  # zones, times the rows of each, times the channels
-_MOST_VALUES = 2**24  # in a block, over all channels
 _MOST_SUMS = 2**19  # of a group of zones
 _CENTROIDS = Shuffle("zones.centroids")
 _SUMS = Shuffle("zones")
@@ -196,21 +193,14 @@ def _send_centroids(
 
 def _count(context: TaskContext, index: int, counting: _Counting) -> None:
     """A task: the sums of some zones in one chunk. It keeps the rows that are not empty, by their number among all."""
-    image, shapes = context.source.open(), counting.file.open(context.image).shapes
+    shapes = counting.file.open(context.image).shapes
     chunk, zones = counting.tasks(context)[index]
     places = {zone: shapes.bounds(zone) & context.chunks.box(chunk) for zone in sorted(zones)}
     box = Box(vec(np.min([p.start for p in places.values()], 0)), vec(np.max([p.stop for p in places.values()], 0)))
-    pixels = image.read(box, get_backend(context.device))
-    readers: list[ReadBox] = [partial(_rows_of_categories, counting, layer) for layer in counting.categories]
-    readers += [_rows_of_things(context, counting, layer, box) for layer in counting.things]
-
-    sums = {zone: np.zeros(counting.shape, np.int64) for zone in places}
-    blocks = Grid(box.shape, _block(context.image))
-    for inner in map(blocks.box, range(len(blocks))):
-        block = inner.shift(box.start)
-        if meeting := {zone: part for zone, place in places.items() if (part := place & block).size}:
-            planes = np.concatenate([read(block) for read in readers])
-            _add_block(context, counting, block, pixels.crop(inner), planes, meeting, sums)
+    planes = [_plane_of_categories(counting, layer) for layer in counting.categories]
+    planes += [_plane_of_things(context, counting, layer, box) for layer in counting.things]
+    add = partial(add_pixels, context, shapes, places, box, planes, counting.channels, counting.shape[0])
+    sums = on_device_or_host(context, add)
     if counting.things:
         _add_centroids(context, counting, chunk, places, sums)
 
@@ -220,58 +210,22 @@ def _count(context: TaskContext, index: int, counting: _Counting) -> None:
     _SUMS.send(context, index, {"sums": (numbers // (height * counting.group), numbers, rows[kept])})
 
 
-def _block(image: ImageInfo) -> Vec:
-    """The shape of the boxes in which a chunk is added up."""
-    block = BLOCKS[image.ndim]
-    while math.prod(block) * (image.channels + len(image.measured)) > _MOST_VALUES:
-        block = (block[0], block[1] // 2, block[2] // 2)
-    return block
+def _plane_of_categories(counting: _Counting, layer: Layer) -> Plane:
+    def read(box: Box) -> Callable[[Backend], DeviceArray]:
+        labels = counting.categories[layer].read(box)
+        return lambda backend: backend.to_device(labels)
+
+    highest = max(row.value for row in counting.rows if row.layer == layer)
+    return Plane(read, counting.rows_of(layer, np.arange(highest + 1)))
 
 
-def _rows_of_categories(counting: _Counting, layer: Layer, box: Box) -> np.ndarray:
-    return counting.rows_of(layer, counting.categories[layer].read(box))[None]
+def _plane_of_things(context: TaskContext, counting: _Counting, layer: Layer, box: Box) -> Plane:
+    chunks = [replace(each, labels=(each.labels != 0).view(np.uint8)) for each in counting.things[layer](context, box)]
 
+    def read(block: Box) -> Callable[[Backend], DeviceArray]:
+        return lambda backend: backend.paint_runs(chunks, block)
 
-def _rows_of_things(context: TaskContext, counting: _Counting, layer: Layer, box: Box) -> ReadBox:
-    chunks = [
-        replace(each, labels=counting.rows_of(layer, each.labels)) for each in counting.things[layer](context, box)
-    ]
-    return read_painted(context, box, lambda *_: chunks)
-
-
-def _add_block(
-    context: TaskContext,
-    counting: _Counting,
-    block: Box,
-    pixels: Pixels,
-    planes: np.ndarray,
-    places: dict[int, Box],
-    sums: dict[int, np.ndarray],
-) -> None:
-    """Add the pixels of a block to the sums of the zones that meet it. `planes` has each layer's rows of the sums."""
-    image, measured = context.source.open(), context.image.measured
-    shapes, ground = counting.file.open(context.image).shapes, ground_of(context.image)
-    pixels = Pixels(np.ascontiguousarray(pixels.values), pixels.valid)
-    values = {0: pixels.values}
-    for at, plane in enumerate(read_measured(image, block, measured, pixels) if measured else (), len(image.channels)):
-        values[at] = plane[..., None]
-    steps = ground.steps(block) if ground else None
-    for zone, place in places.items():
-        own, inside, window = sums[zone], shapes.cover(place, zone), place.within(block).slices
-        unmasked = inside if pixels.valid is None else inside & pixels.valid[window]
-        count = np.count_nonzero(unmasked)
-        rows = planes[:, *window] if count == place.size else planes[:, *window] * unmasked
-        for at, held in values.items() if count else ():
-            grids = tuple(channel.grid for channel in counting.channels[at:][: held.shape[3]])
-            if (wrong := add_pixels(rows, held[window], grids, own, at)) is not None:
-                raise too_large(image, counting.channels[wrong])
-        own[1:, PIXELS] = own[1:, CHANNELS_AT]  # the first channel has a value in every unmasked pixel
-        own[0, PIXELS] += count
-        if steps is not None:  # the sums of a block are exact in float64
-            for each in (unmasked, *rows):
-                own[:, GROUND] += np.bincount(each[unmasked], steps[window][unmasked], 1 + len(own))[1:].astype(
-                    np.int64
-                )
+    return Plane(read, counting.rows_of(layer, np.arange(2)))
 
 
 def _add_centroids(

@@ -1,57 +1,107 @@
 """The integer sums of a zone: a row for all its unmasked pixels, and then one for each class, cluster and set."""
 
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
 import numpy as np
 
-from pipeline.algorithms.measuring import LARGEST, are_steps
-from pipeline.algorithms.sums import LIMB_BITS
-from pipeline.base.jit import jit
+from pipeline.algorithms.backend import Backend, DeviceArray
+from pipeline.algorithms.sums import LIMB_BITS, mean_of_limbs
+from pipeline.base.geometry import Box, Grid, Vec
+from pipeline.labels.fragments import measured_stains
+from pipeline.labels.overlaps import BLOCKS
+from pipeline.sources.info import ImageInfo, Measured
+from pipeline.sources.placement.geodesy import ground_of
+from pipeline.sources.shapes.placed import Shapes
+from pipeline.sources.survey.scaling import read_measured, too_large
+from pipeline.tasks.runner import TaskContext
 
 PIXELS, GROUND, COUNT, GRADES, CHANNELS_AT = range(5)  # the columns
 CHANNEL_WIDTH = 3  # from there on, each channel has its count of values, and two limbs of their sum
 
+_GPU_BLOCKS = {2: (1, 4096, 4096), 3: (64, 512, 512)}  # by the image's axes
+_MOST_VALUES = {False: 2**24, True: 2**26}  # in a block, over all channels, by whether a GPU adds it up
 
-def add_pixels(rows: np.ndarray, values: np.ndarray, grids: tuple[float, ...], sums: np.ndarray, at: int) -> int | None:
-    """Add (z, y, x, channel) values to `sums`. `rows` is (layer, z, y, x): each pixel's rows from 1, or 0 for none.
 
-    The first channel is the one with the number `at`. NaN counts nowhere. Returns the number of a channel that has a
-    value too large for the limbs, if there is one.
-    """
-    totals = np.zeros((len(sums), len(grids), CHANNEL_WIDTH), np.int64)
-    per_grid = None if are_steps(values.dtype, grids) else 1 / np.array(grids)
-    too_large = _add(rows.reshape(len(rows), -1), values.reshape(-1, len(grids)), per_grid, totals)
-    sums[:, CHANNELS_AT + CHANNEL_WIDTH * at :][:, : totals[0].size] += totals.reshape(len(sums), -1)
-    return None if too_large < 0 else at + too_large
+class Plane(NamedTuple):
+    """A layer whose pixels count in some rows of the sums."""
+
+    read: Callable[[Box], Callable[[Backend], DeviceArray]]  # reads a box, and gives what puts its labels on a device
+    rows: np.ndarray  # of uint32: each label's row from 1, or 0 for none
 
 
 def means(sums: np.ndarray, at: int, grid: float) -> np.ndarray:
     """The means of the channel with the number `at`, from sums of (column, row). NaN where it has no value."""
     count, low, high = sums[CHANNELS_AT + CHANNEL_WIDTH * at :][:CHANNEL_WIDTH]
-    return np.where(count, (high * 2.0**LIMB_BITS + low) / np.maximum(count, 1) * grid, np.nan)
+    return mean_of_limbs(count, low, high, grid)
 
 
-@jit
-def _add(layers: np.ndarray, values: np.ndarray, per_grid: np.ndarray | None, totals: np.ndarray) -> int:
-    """Add up each run of one row in registers. `per_grid` is None for values that are steps already."""
-    for rows in layers:
-        stop, one = np.uint64(0), np.uint64(1)
-        while stop < len(rows):
-            start, row = stop, rows[stop]
-            while stop < len(rows) and rows[stop] == row:
-                stop += one
-            for channel in range(values.shape[1] if row else 0):
-                count = lows = highs = np.int64(0)
-                for pixel in range(start, stop):
-                    if per_grid is None:
-                        steps = np.int64(values[pixel, channel])
-                    else:
-                        rounded = np.floor(np.float64(values[pixel, channel]) * per_grid[channel] + 0.5)
-                        if np.isnan(rounded):
-                            continue
-                        if abs(rounded) > LARGEST:
-                            return channel
-                        steps = np.int64(rounded)
-                    count, lows, highs = count + 1, lows + (steps & 2**LIMB_BITS - 1), highs + (steps >> LIMB_BITS)
-                totals[row - 1, channel, 0] += count
-                totals[row - 1, channel, 1] += lows
-                totals[row - 1, channel, 2] += highs
-    return -1
+def add_pixels(
+    context: TaskContext,
+    shapes: Shapes,
+    places: dict[int, Box],
+    box: Box,
+    planes: Sequence[Plane],
+    channels: Sequence[Measured],
+    height: int,
+    backend: Backend,
+) -> dict[int, np.ndarray]:
+    """Add up the pixels of some zones at their places within a box. Each zone's sums have `height` rows."""
+    image, ground = context.source.open(), ground_of(context.image)
+    stains, selected = measured_stains(context), len(image.channels)
+    others = {at: each for at, each in enumerate(context.image.measured) if at not in stains}
+    pixels = image.read(box, backend)
+    with backend.stream():
+        values = backend.to_device(pixels.values)
+    sums = {zone: np.zeros((height, CHANNELS_AT + CHANNEL_WIDTH * len(channels)), np.int64) for zone in places}
+
+    def add_block(block: Box, meeting: dict[int, Box]) -> None:
+        held, painters = pixels.crop(block.within(box)), [plane.read(block) for plane in planes]
+        computed = list(read_measured(image, block, [*others.values()], held)) if others else []
+        steps = ground.steps(block) if ground else None
+        with backend.stream():
+            layers = [(paint(backend), plane.rows) for paint, plane in zip(painters, planes, strict=True)]
+            groups = {0: backend.crop(values, block.within(box))}
+            groups |= {selected + at: backend.stain(groups[0], stain) for at, stain in stains.items()}
+            groups |= {
+                selected + at: backend.to_device(each[..., None]) for at, each in zip(others, computed, strict=True)
+            }
+            areas = None if steps is None else backend.to_device(steps[..., None])
+            for zone, place in meeting.items():
+                own, within, inside = sums[zone], place.within(block), shapes.cover(place, zone)
+                if held.valid is not None:
+                    inside &= held.valid[within.slices]
+                if not (count := np.count_nonzero(inside)):
+                    continue
+                own[0, PIXELS] += count
+                own[0, GROUND] += 0 if steps is None else steps[within.slices][inside].sum()
+                add = partial(backend.sum_rows, place=within, inside=backend.to_device(inside))
+                for labels, rows in layers:
+                    for at, group in groups.items():
+                        grids = tuple(channel.grid for channel in channels[at:][: group.shape[3]])
+                        found = add(labels, rows, group, grids)
+                        for wrong in np.flatnonzero(found[..., CHANNEL_WIDTH].any(axis=0)).tolist():
+                            raise too_large(image, channels[at + wrong])
+                        found = found[..., :CHANNEL_WIDTH].reshape(len(found), -1)
+                        own[: len(found), CHANNELS_AT + CHANNEL_WIDTH * at :][:, : found.shape[1]] += found
+                    if areas is not None:
+                        _, low, high, _ = add(labels, rows, areas, (1.0,))[:, 0].T
+                        own[: len(low), GROUND] += low + (high << LIMB_BITS)
+
+    blocks = Grid(box.shape, _block(context.image, backend.device.memory is not None))
+    for block in (blocks.box(index).shift(box.start) for index in range(len(blocks))):
+        if meeting := {zone: part for zone, place in places.items() if (part := place & block).size}:
+            add_block(block, meeting)
+    for own in sums.values():
+        own[1:, PIXELS] = own[1:, CHANNELS_AT]  # the first channel has a value in every unmasked pixel
+    return sums
+
+
+def _block(image: ImageInfo, on_gpu: bool) -> Vec:
+    """The shape of the boxes in which a chunk is added up."""
+    block = (_GPU_BLOCKS if on_gpu else BLOCKS)[image.ndim]
+    while math.prod(block) * (image.channels + len(image.measured)) > _MOST_VALUES[on_gpu]:
+        block = (block[0], block[1] // 2, block[2] // 2)
+    return block

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.algorithms.features import Pixels
+from pipeline.algorithms.tiles import Resampling
 from pipeline.base.geometry import Box, Grid, Vec, ceil_div, vec
 from pipeline.sources.raster import Destination
 
@@ -50,7 +51,7 @@ class Resampler:
     ) -> Pixels:
         """A box of new pixels, from a reader of the source. One is masked if over half of what it covers is."""
         values, valid = into.host_array((*box.shape, channels), dtype), np.ones(box.shape, bool)
-        sides, most = list(box.shape), _GPU_VALUES if into.decode_jpeg else _VALUES
+        sides, most = list(box.shape), _GPU_VALUES if into.decode_tiles else _VALUES
         while math.prod(sides) * math.prod(self.ratios) * channels > most and max(sides) > 1:
             longest = max(range(3), key=lambda a: (sides[a] > 1) * sides[a] * self.ratios[a])
             sides[longest] = ceil_div(sides[longest], 2)
@@ -59,7 +60,9 @@ class Resampler:
             spans = zip(window.shift(box.start).slices, self.ratios, self.source, strict=True)
             taps = [_Taps(span, ratio, length) for span, ratio, length in spans]
             pixels = read(Box(vec(each.start for each in taps), vec(each.stop for each in taps)))
-            values[window.slices], valid[window.slices] = _means(pixels, taps)
+            if (means := _means_on_gpu(pixels, taps, into)) is None:
+                means, valid[window.slices] = _means(pixels, taps)
+            values[window.slices] = means
         return Pixels(values, None if valid.all() else valid)
 
 
@@ -73,7 +76,7 @@ class _Taps:
         self.start = int(low[0]) // old
         self.stop = ceil_div(int(high[-1]), old)
         self.totals = high - low
-        self.most = new
+        self.most, self.old, self.offset = new, old, int(low[0]) % old
         places = low[:, None] // old + np.arange((-(-high // old) - low // old).max())
         self._weights = (np.minimum(high[:, None], (places + 1) * old) - np.maximum(low[:, None], places * old)).clip(0)
         self._places = (np.minimum(places, self.stop - 1) - self.start).astype(np.uint64)
@@ -87,6 +90,15 @@ class _Taps:
         out = np.empty((len(lines), len(self.totals), lines.shape[2]), dtype)
         weighted_sums(lines, self._places, self._weights.astype(dtype), out)
         return out.reshape(*outer, -1, *inner)
+
+
+def _means_on_gpu(pixels: Pixels, taps: list[_Taps], into: Destination) -> np.ndarray | None:
+    """The new pixels, if they are for a GPU, none is masked, and their lengths fit its 32 bits."""
+    fits = all((each.stop - each.start) * each.old + each.most < 2**31 for each in taps)
+    if not (into.resample and fits and pixels.valid is None and pixels.values.dtype in (np.uint8, np.uint16)):
+        return None
+    along = ((len(each.totals), each.offset, each.most, each.old) for each in taps)
+    return into.resample(pixels.values, Resampling(*map(vec, zip(*along, strict=True))))
 
 
 def _means(pixels: Pixels, taps: list[_Taps]) -> tuple[np.ndarray, np.ndarray | bool]:

@@ -8,19 +8,18 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import numpy as np
-from tifffile import COMPRESSION, PHOTOMETRIC
+from tifffile import COMPRESSION
 
-from pipeline.algorithms.jpeg import JpegDecoder, JpegTiles, Stream
+from pipeline.algorithms.tiles import Stream, TileDecoder
 from pipeline.base.errors import UserError
-from pipeline.base.geometry import Box, Grid, Vec, ceil_div, vec
+from pipeline.base.geometry import Box, Grid, ceil_div, vec
 from pipeline.base.idle_threads import parallel_for
 from pipeline.sources.paths import is_remote, open_binary
 from pipeline.sources.raster import Destination, overlaps
 from pipeline.sources.readers.errors import errors_named, logged_damage
 from pipeline.sources.readers.jpeg_markers import check_interval, check_markers
+from pipeline.sources.readers.tiff_gpu import GpuTiles
 from pipeline.store.urls import in_bucket, url_of
-
-_BY_SAMPLES = {1: (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE), 3: (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR)}
 
 JPEG_2000 = [compression for compression in COMPRESSION if "2000" in compression.name]
 
@@ -30,55 +29,6 @@ _BAND_VALUES = 2**21  # the fewest that are worth another thread
 _FETCHED_BYTES = 2**24  # of uncompressed rows in one request
 
 _Part = tuple[int, tuple[slice, ...]]  # a page's place among those that are read, and a window of it
-
-
-@dataclass
-class JpegLayout:
-    """The tiles of a page with JPEG compression."""
-
-    tile: Vec
-    rgb: bool  # as in `JpegTiles`
-    suits_gpu: bool = True  # until a GPU takes none of a window's tiles, which are then fetched twice
-
-    @classmethod
-    def of(cls, page: Any) -> "JpegLayout | None":
-        """Describe a page's tiles. Returns None for a page that only the host decodes."""
-        is_flat = page.is_tiled and page.imagedepth == page.tiledepth == 1
-        if not (is_flat and page.dtype == np.uint8 and page.photometric in _BY_SAMPLES.get(page.shaped[-1], ())):
-            return None
-        return cls((1, page.tilelength, page.tilewidth), page.photometric == PHOTOMETRIC.RGB and not page.is_jfif)
-
-    def decode(
-        self,
-        decode_jpeg: JpegDecoder,
-        window: Box,
-        fetch: Callable[[int, int, range], list[Stream]],
-        read_on_host: Callable[[Box], None],
-        out: np.ndarray,
-    ) -> list[Box] | None:
-        """Fill `out` with a window whose z starts at 0. Returns the boxes that are left to read, or None for all.
-
-        `fetch` gives the tiles of a z, a row and some columns. `read_on_host` fills a box of the window. The host
-        decodes the largest tile again: if another JPEG library gives other values than the GPU, the host's are kept.
-        """
-        spans = zip(window.start, window.stop, self.tile, strict=True)
-        planes, rows, columns = (range(start // side, ceil_div(stop, side)) for start, stop, side in spans)
-        lines: dict[tuple[int, int], list[Stream]] = {line: [] for line in itertools.product(planes, rows)}
-        parallel_for(lambda line: lines[line].extend(fetch(line[0], line[1], columns)), lines)
-        streams = list(itertools.chain.from_iterable(lines.values()))
-        (_, height, width) = self.tile
-        grid = Grid((len(planes), len(rows) * height, len(columns) * width), self.tile)
-        covered = Box.of(grid.shape).shift((0, rows[0] * height, columns[0] * width))
-        decoded = decode_jpeg(JpegTiles(streams, grid, window.within(covered).start, self.rgb), out)
-        if not decoded.any():
-            self.suits_gpu &= not any(stream.data for stream in streams)
-            return None
-        largest = int(np.argmax(decoded * [len(stream.data) for stream in streams]))
-        checked, *left = (grid.box(n).shift(covered.start) & window for n in [largest, *np.flatnonzero(~decoded)])
-        found = out[checked.within(window).slices]
-        of_gpu = found.tobytes()
-        read_on_host(checked)
-        return left if found.tobytes() == of_gpu else None
 
 
 @dataclass(frozen=True)
@@ -110,7 +60,7 @@ class TiffReader:
         self._page_axes = dict(zip((a for a in range(5) if self._page_shape[a] > 1), inner, strict=True))
         self._decode, self._header = key.decode, key.jpegheader
         self._check = (check_interval if key.jpegheader else check_markers) if key.compression == _JPEG else None
-        self._jpeg = JpegLayout.of(key) if key.compression == _JPEG and key.jpegheader is None else None
+        self._for_gpu = GpuTiles.of(key)
         self.kind = "tile" if key.is_tiled else "strip"
         piece = (key.tiledepth, key.tilelength, key.tilewidth) if key.is_tiled else (key.rowsperstrip, key.imagewidth)
         self._pieces = Grid(vec(self._page_shape[1:4]), vec(piece))
@@ -156,8 +106,8 @@ class TiffReader:
 
         self._prefetch(pages, inner)
         parts = None
-        if into.decode_jpeg:
-            parts = self._decode_on_gpu(into.decode_jpeg, pages, inner, read_part, out=by_page)
+        if into.decode_tiles:
+            parts = self._decode_on_gpu(into.decode_tiles, pages, inner, read_part, out=by_page)
         everything = itertools.product(range(len(pages)), self._bands(inner))
         parallel_for(read_part, everything if parts is None else parts, self._most_helpers)
         present = np.ones(by_page.shape, bool) if gaps and self._fill is None else None
@@ -188,14 +138,14 @@ class TiffReader:
 
     def _decode_on_gpu(
         self,
-        decode_jpeg: JpegDecoder,
+        decode_tiles: TileDecoder,
         pages: list[_Page],
         inner: tuple[slice, ...],
         read_part: Callable[[_Part], None],
         out: np.ndarray,
     ) -> list[_Part] | None:
         """Have a GPU fill `out`, if it takes such tiles. Returns the parts that are left to read, or None for all."""
-        if not (self._jpeg and self._jpeg.suits_gpu and out.size) or out.shape[-1] != self._page_shape[4]:
+        if not (self._for_gpu and self._for_gpu.suits_gpu and out.size) or out.shape[-1] != self._page_shape[4]:
             return None
         planes = list(itertools.product(range(len(pages)), range(inner[0].start, inner[0].stop)))
 
@@ -211,8 +161,8 @@ class TiffReader:
             return place, (slice(plane, plane + 1), inner[1], *box.slices[1:], inner[4])
 
         window = Box((0, inner[2].start, inner[3].start), (len(planes), inner[2].stop, inner[3].stop))
-        left = self._jpeg.decode(
-            decode_jpeg, window, fetch, lambda box: read_part(part_of(box)), out.reshape(*window.shape, -1)
+        left = self._for_gpu.decode(
+            decode_tiles, window, fetch, lambda box: read_part(part_of(box)), out.reshape(*window.shape, -1)
         )
         return None if left is None else list(map(part_of, left))
 

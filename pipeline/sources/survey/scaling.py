@@ -43,8 +43,13 @@ class Scaling:
         return self.space == "raw" and image.dtype.itemsize > 2
 
 
-def choose_scaling(image: Image, config: FeaturesConfig, automatic: tuple[Range, ...] | None = None) -> Scaling:
-    """The scaling that the `features` section gives an image. Its automatic range is `automatic`, or from a survey."""
+def choose_scaling(
+    image: Image, config: FeaturesConfig, automatic: tuple[Range, ...] | None = None, surveys: bool = True
+) -> Scaling:
+    """The scaling that the `features` section gives an image. Its automatic range is `automatic`, or from a survey.
+
+    A run that makes no features needs no survey, and has no such range.
+    """
     info = image.info
     colour = info.channels == 3 and info.dtype == "uint8"
     space = config.space
@@ -55,7 +60,7 @@ def choose_scaling(image: Image, config: FeaturesConfig, automatic: tuple[Range,
             f"features.space luv needs 3 channels of uint8, but the image has {info.channels} of {info.dtype}"
         )
     if config.range == "auto":
-        return Scaling(space, (automatic or survey_ranges(image)) if space == "scaled" else None)
+        return Scaling(space, (automatic or survey_ranges(image)) if space == "scaled" and surveys else None)
     if space != "scaled":
         raise UserError(f"features.range is for features.space scaled, not {space}")
     ranges = np.array(config.range, float)
