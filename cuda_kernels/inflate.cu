@@ -7,6 +7,7 @@
 #define LITERALS 288
 #define DISTANCES 32
 #define END_OF_BLOCK 256
+#define AT_ONCE 6
 #define ADLER 65521
 
 typedef struct {
@@ -105,6 +106,18 @@ FUNCTION bool take_codes(Reader* reader, bool is_fixed, LOCAL Code* codes, LOCAL
     return make_code(codes, lengths, literals) && make_code(codes + 1, lengths + literals, distances);
 }
 
+// Repeat the last `distance` bytes. Each load waits for the memory, so several are under way at once.
+FUNCTION void copy_earlier(GLOBAL u8* to, int distance, int length) {
+    for (int done = 0, from = 0; done < length; done += AT_ONCE) {
+        u8 bytes[AT_ONCE];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++, from = from + 1 < distance ? from + 1 : 0) bytes[i] = to[from - distance];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            if (done + i < length) to[done + i] = bytes[i];
+    }
+}
+
 // Decode a block's symbols into a tile from `at` on. Returns where they end, or -1.
 FUNCTION int take_symbols(Reader* reader, LOCAL const Code* codes, GLOBAL u8* tile, int at, int size) {
     for (int symbol; (symbol = take_symbol(reader, codes)) != END_OF_BLOCK;) {
@@ -119,7 +132,8 @@ FUNCTION int take_symbols(Reader* reader, LOCAL const Code* codes, GLOBAL u8* ti
         if (far > 29) return -1;
         const int distance = far < 4 ? 1 + far : 1 + ((2 + far % 2) << further) + take(reader, further);
         if (distance > at || length > size - at) return -1;
-        for (const int stop = at + length; at < stop; at++) tile[at] = tile[at - distance];
+        copy_earlier(tile + at, distance, length);
+        at += length;
     }
     return at;
 }

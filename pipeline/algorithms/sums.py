@@ -19,8 +19,9 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.algorithms.features import FeatureMap
+from pipeline.base.jit import jit
+from pipeline.base.limits import LIMB_BITS
 
-LIMB_BITS = 23
 MEASURED_WIDTH = 7  # columns of a measured channel: its count, two limbs of values and four of squares
 
 
@@ -188,12 +189,28 @@ def _join(limbs: np.ndarray) -> _Total:
 
 def _scatter(size: np.ndarray, a: _Total, b: _Total, products: _Total) -> np.ndarray:
     """The sum of (a - mean a) * (b - mean b), without the cancellation of the textbook formula."""
-    # Around integers near the means the products are small, so arithmetic modulo 2**64 gives them exactly.
-    mean_b = b.rounded / size
-    pivot_b = np.rint(mean_b).astype(np.int64)
-    rest_b = b.wrapped - size * pivot_b
-    pivot_a = pivot_b if a is b else np.rint(a.rounded / size).astype(np.int64)
-    rest_a = rest_b if a is b else a.wrapped - size * pivot_a
-    exact = products.wrapped - pivot_a * b.wrapped - pivot_b * rest_a - rest_a * (rest_b / size)
-    rough = products.rounded - a.rounded * mean_b
-    return np.where(np.abs(rough) < 2.0**62, exact, rough)
+    return _scatter_of(size, *a, *b, *products)
+
+
+@jit
+def _scatter_of(
+    sizes: np.ndarray,
+    a: np.ndarray,
+    wrapped_a: np.ndarray,
+    b: np.ndarray,
+    wrapped_b: np.ndarray,
+    products: np.ndarray,
+    wrapped_products: np.ndarray,
+) -> np.ndarray:
+    """Around integers near the means the products are small, so arithmetic modulo 2**64 gives them exactly."""
+    out = np.empty(len(sizes))
+    for at, size in enumerate(sizes):
+        mean_b = b[at] / size
+        pivot_a, pivot_b = np.uint64(np.int64(np.rint(a[at] / size))), np.uint64(np.int64(np.rint(mean_b)))
+        rest_a = np.uint64(wrapped_a[at]) - np.uint64(size) * pivot_a
+        rest_b = np.uint64(wrapped_b[at]) - np.uint64(size) * pivot_b
+        around = np.uint64(wrapped_products[at]) - pivot_a * np.uint64(wrapped_b[at]) - pivot_b * rest_a
+        exact = np.int64(around) - np.int64(rest_a) * (np.int64(rest_b) / size)
+        rough = products[at] - a[at] * mean_b
+        out[at] = exact if abs(rough) < 2.0**62 else rough
+    return out

@@ -16,6 +16,7 @@ from functools import cached_property
 import numpy as np
 
 from pipeline.base.geometry import Box, Grid, Vec, ceil_div, vec
+from pipeline.base.jit import jit
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,15 @@ class Tiling:
     def ids_per_tile(self) -> int:
         """A label's *id* is its own number plus this times its tile's."""
         return math.prod(self.tile) + 1
+
+
+@jit
+def count_labels(labels: np.ndarray, count: int) -> np.ndarray:
+    """Count the pixels of the labels 0 up to `count`. `np.bincount` would keep the GIL from the user's function."""
+    sizes = np.zeros(count, np.int64)
+    for label in labels.ravel():
+        sizes[label] += 1
+    return sizes
 
 
 def matching_labels(first: np.ndarray, second: np.ndarray) -> np.ndarray:

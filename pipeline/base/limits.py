@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pipeline.base.errors import UserError
 
 MAX_PIXELS = 2**40
+LIMB_BITS = 23  # of the groups of bits in which values are summed, so that the sum of all pixels fits 64 bits
 MAX_AXIS = 2**23  # with MAX_PIXELS, a sum of coordinates fits int64
 MAX_CHANNELS = 512
 MAX_FEATURE = 2**26  # in steps; with MAX_CHANNELS, a squared distance fits int64

@@ -21,7 +21,7 @@ from pipeline.base.errors import RunError
 from pipeline.base.stage_titles import title
 from pipeline.cluster.launch import Launcher, Roster
 from pipeline.cluster.pool import CHECK_SECONDS, WorkerPool
-from pipeline.cluster.worker import ALLOWED_CRASHES, Failure, Unfit, run_task
+from pipeline.cluster.worker import ALLOWED_CRASHES, CALLER, Failure, Unfit, run_task
 
 SENT_AT_ONCE = 1024  # tasks that are sent to the scheduler together; at most twice as many are unfinished
 _NEVER = {"seamfree: still to come": 1}  # a resource that no worker has
@@ -41,6 +41,7 @@ class DaskExecutor:
     def __init__(self, client: Client, launcher: Launcher | None, roster: Roster | None, timeout: float) -> None:
         self.client = client
         self._roster = roster or Roster()
+        self._has_callers = roster is not None  # the workers of an external cluster all call a user's function
         self._pool = WorkerPool(client, launcher, roster, timeout)
         self._loses_nodes = launcher is not None and launcher.remote
         self._topic = f"seamfree-compiling-{uuid.uuid4().hex}"
@@ -110,6 +111,7 @@ class DaskExecutor:
         def send(tasks: list[_Task], workers: list[str] | None) -> None:
             keys = [(name, next(numbers)) for _ in tasks]
             where: dict[str, Any] = {"workers": workers, "allow_other_workers": True} if workers else {}
+            where |= {"resources": {CALLER: 1}} if stage == "function" and self._has_callers else {}
             futures = self.client.map(
                 call, [task.item for task in tasks], key=keys, pure=False, priority=priority, **where
             )

@@ -124,6 +124,8 @@ def _supervise(node: _Node, slots: list[WorkerSlot], lines: Iterator[bytes], wat
                 if code not in (0, _NO_SCHEDULER) and restarts:
                     print(f"a worker ended with status {code}; starting another", file=sys.stderr, flush=True)
                     start(slot, restarts - 1)
+                elif code not in (0, _NO_SCHEDULER) and slot.calls and not all(each.calls for each in slots):
+                    return 1  # the others could not take over a user's function
                 else:
                     failed |= code != 0
     finally:

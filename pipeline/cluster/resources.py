@@ -34,6 +34,7 @@ class WorkerSlot:
     on_device: int = 1  # how many workers use its device
     on_machine: int = 1  # how many workers the machine has
     expects_gpu: bool = False  # if so, and `auto` gives it the CPU, the run says why
+    calls: bool = True  # whether it calls a user's function, which each caller loads on its GPU
     cpu_reason: str = ""  # why `auto` must not use the GPUs that the worker can see
 
     def hardware(self, device: Device) -> Hardware:
@@ -71,6 +72,7 @@ def plan_workers(
             on_device=devices.count(device),
             on_machine=count,
             expects_gpu=bool(gpus or (job and job.gpus)),
+            calls=compute.workers != "auto" or devices.index(device) == number,
             cpu_reason=cpu_reason,
         )
         for number, device in enumerate(devices)

@@ -26,8 +26,8 @@ def is_host_bound(config: Config, pixels: int) -> bool:
 
 
 def pixels_for_workers(config: Config, pixels: int) -> int:
-    """Give the size by which to plan a run's workers. With the user's model it is small: each GPU gets one worker."""
-    return 0 if config.instances and config.instances.function else pixels
+    """Give the size by which to plan a run's workers. For several calls at once, one has all threads of a GPU."""
+    return 0 if config.instances and config.instances.function and config.compute.calls > 1 else pixels
 
 
 def choose_launcher(

@@ -24,6 +24,7 @@ from pipeline.cluster.launch import LOOPBACK, Origin
 from pipeline.cluster.resources import WorkerSlot
 
 ALLOWED_CRASHES = 5  # a worker's crash counts against every task that it had
+CALLER = "caller"  # the resource of a worker that calls a user's function
 
 SETTINGS = {
     "distributed.worker.profile.enabled": False,  # the sampling profiler takes the GIL a hundred times a second
@@ -69,6 +70,7 @@ class SlotWorker(PrivatePages, Worker):
     """A Dask worker in a `WorkerSlot`. It has no memory limit, since tasks leave no data that it could spill."""
 
     def __init__(self, address: str, slot: WorkerSlot, origin: Origin, **options: Any) -> None:
+        options["resources"] = {CALLER: slot.threads} if slot.calls else {}
         super().__init__(address, nthreads=slot.threads, memory_limit=0, dashboard_address=f"{LOOPBACK}:0", **options)
         self.slot = slot
         self.idle_threads = IdleThreads(slot.threads)

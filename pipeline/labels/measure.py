@@ -35,6 +35,8 @@ from pipeline.tasks.runner import StageRunner, TaskContext
 from pipeline.tasks.shuffle import Shuffle
 from pipeline.tasks.sizing import Stripes, slab_bytes
 
+_RIM = 32  # pixels, which cover the usual growth of cells
+
 
 @dataclass(frozen=True)
 class MeasureSpec:
@@ -43,6 +45,7 @@ class MeasureSpec:
     features: FeatureMap
     layout: SumLayout
     adjacency: Adjacency
+    rim: int = 0  # as in `Reduction`
 
     @classmethod
     def of(cls, image: ImageInfo, features: FeatureMap, axes: int) -> Self:
@@ -60,7 +63,7 @@ class MeasureSpec:
             bounds = [largest_summed(max(usual, (expected or {}).get(c, 0)), most) for c, (usual, most) in found]
         features = Scaling("scaled", tuple((0.0, bound) for bound in bounds)).feature_map(image.info, 1)
         spec = cls.of(setup.info, replace(features, steps_per_unit=features.limit / 100), image.info.ndim)
-        return replace(spec, layout=replace(spec.layout, has_features=False))
+        return replace(spec, layout=replace(spec.layout, has_features=False), rim=_RIM if setup.config.cells else 0)
 
 
 def part_firsts(count: int, layout: SumLayout) -> np.ndarray:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from pipeline.base.branches import Branches, current_branch
@@ -15,6 +16,7 @@ from pipeline.base.redaction import logger_for
 from pipeline.base.retry import retry
 from pipeline.base.version import __version__
 from pipeline.cluster.executor import Executor
+from pipeline.cluster.startup import warm_up
 from pipeline.config import Config
 from pipeline.results.folder import ResultFolder
 from pipeline.results.layers import INTERIM, REPORT, entry_of
@@ -24,7 +26,8 @@ from pipeline.runs.describe import describe_device, describe_grid
 from pipeline.runs.plan import as_it_runs, make_plan
 from pipeline.runs.reach import Reach
 from pipeline.sources import FileSource
-from pipeline.store.files import StoredFile, damage_in
+from pipeline.store.client import at_once
+from pipeline.store.files import StoredFile
 from pipeline.tasks import Shared, Step, run_steps, with_repairs
 from pipeline.tasks.runner import Scratch, StageRunner, TaskContext
 from pipeline.tasks.sizing import reduction_budget
@@ -48,6 +51,8 @@ def run_image(
 
     `started` is when the run began, by `perf_counter`. `warnings` is the list that collects those of the run.
     """
+    if config.instances:  # their surveys need numba, which loads as the workers open their devices
+        warm_up()
     hardware = executor.hardware(config.compute.device)
     log.info(describe_device(hardware))
     planning = time.perf_counter()
@@ -146,9 +151,12 @@ def check_outputs(runner: StageRunner, files: dict[str, str | None]) -> None:
 
 
 def _check(context: TaskContext, files: list[tuple[str, str | None]]) -> None:
-    if damage := damage_in((StoredFile(context.store, key, checksum) for key, checksum in files), again=True):
-        raise damage[0]
-    context.store.sync(key for key, _ in files)
+    def check(file: tuple[str, str | None]) -> None:
+        StoredFile(context.store, *file).checked(again=True)
+        context.store.sync(file[:1])
+
+    # In a folder, more threads would only take the cores from the report.
+    list((map if isinstance(context.store.path(), Path) else at_once)(check, files))
 
 
 def _write_report(runner: StageRunner, record: RunRecord) -> dict[str, str]:

@@ -23,7 +23,7 @@ from pipeline.store.urls import Location
 
 _KEY = "checksum"
 _SHORT = 5000  # bytes
-_READ_BYTES = 2**22
+_READ_BYTES = 2**21
 _UNSENT_BYTES = 2**24
 _READERS = 16  # threads; they wait for storage, not for a core
 _LARGE = 2**18  # bytes
@@ -45,9 +45,10 @@ def checksum_of(data: Any) -> str:
 def checksum_of_file(store: Store, key: str) -> str:
     """Compute a stored file's checksum, reading a little at a time."""
     length = value = 0
+    buffer = np.empty(_READ_BYTES, np.uint8)  # it stays in the processor's cache
     with store.open(key) as file:
-        while data := file.read(_READ_BYTES):
-            length, value = length + len(data), crc(data, value)
+        while count := file.readinto(buffer.data):
+            length, value = length + count, crc(buffer[:count], value)
     return f"{length}:{value:08x}"
 
 

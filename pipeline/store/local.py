@@ -62,8 +62,9 @@ class LocalStore:
         self.write(key, lambda file: file.writelines(blocks), sync)
 
     def sync(self, keys: Iterable[str]) -> None:
+        paths = list(map(self.path, keys))
         with ThreadPoolExecutor(_THREADS) as pool:
-            list(pool.map(retried(flush), map(self.path, keys)))
+            list((pool.map if len(paths) > 1 else map)(retried(flush), paths))
 
     @retried
     def get(self, key: str) -> bytes:

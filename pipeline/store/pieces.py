@@ -26,14 +26,14 @@ _MOST_PACKED = 2**30  # bytes of an array; LZ4 takes no more than twice that
 class Sections:
     """Arrays with the same number of rows, cut into *sections* that have keys in ascending order.
 
-    Each section has its own checksum, so a range of keys can be read without the rest.
+    Each section has the checksum of all rows up to its end, so any range of keys is read alone, and checked in one go.
     """
 
     def __init__(self, keys: np.ndarray, stops: np.ndarray, *arrays: np.ndarray) -> None:
         """Cut the arrays at `stops`, the row before which each key's section ends."""
         self.arrays = [np.ascontiguousarray(array) for array in arrays]
         spans = list(itertools.pairwise([0, *stops.tolist()]))
-        checksums = ([crc(array[start:stop]) for start, stop in spans] for array in self.arrays)
+        checksums = (_running_checksums(array, spans) for array in self.arrays)
         self.index = np.column_stack([np.asarray(column, np.int64) for column in (keys, stops, *checksums)])
 
     @classmethod
@@ -41,6 +41,11 @@ class Sections:
         """Cut the arrays wherever the key of a row changes."""
         stops = np.flatnonzero(np.append(keys[1:] != keys[:-1], len(keys) > 0)) + 1
         return cls(keys[stops - 1], stops, *arrays)
+
+
+def _running_checksums(array: np.ndarray, spans: list[tuple[int, int]]) -> list[int]:
+    checksum = 0
+    return [checksum := crc(array[start:stop], checksum) for start, stop in spans]
 
 
 Arrays = Mapping[str, np.ndarray | Sections]
@@ -126,14 +131,13 @@ class Piece:
         """Read the rows with `start <= key < stop`, of each array of some sections."""
         index, found = self._index(name), []
         first, last = index[:, 0].searchsorted((start, stop)).tolist()
-        ends = [int(index[first - 1, 1]) if first else 0, *index[first:last, 1].tolist()]
+        before, after = (index[at - 1].tolist() if at else [0] * index.shape[1] for at in (first, max(first, last)))
         for column, (dtype, shape, offset, size, *_) in list(enumerate(self._entries[name][1:], 2))[arrays]:
-            out, row_bytes = np.empty((ends[-1] - ends[0], *shape[1:]), dtype), size // max(shape[0], 1)
+            out, row_bytes = np.empty((after[1] - before[1], *shape[1:]), dtype), size // max(shape[0], 1)
             raw = out.reshape(-1).view(np.uint8)
-            self._read(offset + ends[0] * row_bytes, raw)
-            for top, bottom, checksum in zip(ends, ends[1:], index[first:last, column].tolist(), strict=False):
-                if crc(raw[(top - ends[0]) * row_bytes : (bottom - ends[0]) * row_bytes]) != checksum:
-                    raise DamagedError(self.path)
+            self._read(offset + before[1] * row_bytes, raw)
+            if crc(raw, before[column]) != after[column]:
+                raise DamagedError(self.path)
             found.append(out)
         return found
 

@@ -53,6 +53,8 @@ def rows_of(path):
 def test_cells_equal_the_oracle(tmp_path, monkeypatch, device, shape, dtype, sides, grow, within):
     rng = np.random.default_rng(0)
     monkeypatch.setattr(sizing, "_MOST_SUMS", 2**9)
+    monkeypatch.setattr("pipeline.labels.measure._RIM", 6)  # some halos lie within it, and some do not
+    monkeypatch.setattr("pipeline.labels.connect.roots._RIMS_IN_A_SIDE", 2)
     image, valid = speckled(rng, shape, dtype), holes(rng, shape)
     image[~valid] = 0
     image[..., :20, :40, 0] = image[..., :20, :40, 0].clip(0, 100)  # a chunk with no instance near it

@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import threading
+import time
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -20,7 +21,11 @@ from scipy import ndimage
 
 import pipeline
 from pipeline.cli import main
+from pipeline.cluster import resources
+from pipeline.cluster.gpus import Gpu
+from pipeline.cluster.start import start_cluster
 from pipeline.config import load_config
+from pipeline.config.compute import ClusterConfig, ComputeConfig
 from pipeline.runs.one import cluster_for
 from pipeline.sources.paths import locate
 from tests.conftest import open_backend
@@ -248,9 +253,27 @@ def test_each_worker_loads_it_once_and_only_a_run_does(tmp_path, model):
     assert "model.py:segment" in (page := (result.path / "report.html").read_text()) and str(tmp_path) not in page
 
 
-def test_a_large_run_still_has_one_worker_for_each_gpu(tmp_path, monkeypatch):
+def test_one_worker_on_each_gpu_calls_unless_the_workers_are_given(monkeypatch):
+    gpus = [Gpu({"CUDA_VISIBLE_DEVICES": name}, 2**36, default=False) for name in "01"]
+    monkeypatch.setattr(resources, "find_gpus", lambda _: gpus)
+    monkeypatch.setattr(resources, "allowed_cores", lambda: 16)
+    assert [slot.calls for slot in resources.plan_workers(ComputeConfig(), True)] == [True, True, False, False]
+    assert all(slot.calls for slot in resources.plan_workers(ComputeConfig(workers=4), True))
+
+
+def test_several_calls_at_once_have_all_threads_of_one_worker(tmp_path, monkeypatch):
     monkeypatch.setattr("pipeline.runs.one.start_cluster", lambda _, __, pixels, *___: pixels)
-    assert cluster_for(load_config(config(tmp_path, "json:loads")), 2**40) == 0
+    assert cluster_for(load_config(config(tmp_path, "json:loads"), [("compute.calls", 8)]), 2**40) == 0
+
+
+def test_only_a_caller_gets_the_tiles(tmp_path, monkeypatch):
+    slots = [resources.WorkerSlot(1, 2**32, on_machine=2, calls=calls) for calls in (False, True)]
+    monkeypatch.setattr("pipeline.cluster.start.plan_workers", lambda *_, **__: slots)
+    with start_cluster(ComputeConfig(device="cpu"), ClusterConfig(dashboard=None), 1) as executor:
+        executor.hardware("cpu")
+        for stage, processes in (("function", 1), ("seams", 2)):
+            found = executor.map(stage, lambda *_: time.sleep(0.02) or os.getpid(), None, range(16))
+            assert len({process for _, process in found}) == processes
 
 
 TORCH_MODEL = """

@@ -13,6 +13,7 @@ import tifffile
 import pipeline
 from pipeline.cli import main
 from pipeline.labels import overlaps
+from pipeline.labels.overlaps import BLOCKS
 from pipeline.methods import zones as stage
 from tests.sources import writers
 from tests.sources.test_shapes import corners, feature, imagescope
@@ -58,7 +59,7 @@ def test_every_cell_agrees_with_a_plain_count(tmp_path, monkeypatch, caplog):
         "zones": write_zones(tmp_path / "zones.geojson"),
     }
     whole = pipeline.run(learning_config(save(tmp_path / "a.tif", image), tmp_path / "whole", **sections))
-    monkeypatch.setitem(stage.BLOCKS, 2, (1, 20, 24))
+    monkeypatch.setitem(BLOCKS, 2, (1, 20, 24))
     monkeypatch.setattr(stage, "_MOST_SUMS", 700)
     result = pipeline.run(learning_config(tmp_path / "a.tif", tmp_path / "out", compute={"chunk": 16}, **sections))
     assert (result.path / "zones.csv").read_bytes() == (whole.path / "zones.csv").read_bytes()

@@ -22,7 +22,8 @@ from PIL import Image as Picture
 
 import pipeline
 from pipeline.cluster.executor import ThreadExecutor
-from pipeline.methods import kmeans, zones
+from pipeline.labels import overlaps
+from pipeline.methods import kmeans
 from pipeline.methods.kmeans import lloyd
 from pipeline.results import omezarr
 from pipeline.runs import image as image_run
@@ -61,7 +62,7 @@ def shrink():
     """Make small images take the road of large ones: many shards, passes, slabs, leaves and groups."""
     omezarr.SHARDS, omezarr.TOP_SIDE = {2: (1, 32, 32), 3: (16, 16, 16)}, 2
     sizing._MOST_SUMS, lloyd._RESIDENT, kmeans._LEAST_GROUP = 400, 0, 500
-    zones.BLOCKS[2] = (1, 32, 32)
+    overlaps.BLOCKS[2] = (1, 32, 32)
     image_run.reduction_budget = lambda _: 5000  # the hierarchy then starts in shards
     runner.reserve = lambda *_: nullcontext()  # a late task runs inside another, and would wait for it
 

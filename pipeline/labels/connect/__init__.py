@@ -21,7 +21,7 @@ from pipeline.algorithms.run_lengths import LabelledChunk, RunLengths
 from pipeline.backends import get_backend
 from pipeline.base.geometry import Box
 from pipeline.labels.connect.roots import MergeTree, Reduction, count_by_stripe, find_roots
-from pipeline.labels.connect.sums import Roots
+from pipeline.labels.connect.sums import Roots, magnitudes, narrowed, take_columns
 from pipeline.labels.runs import OpenChunks, Relabel, label_dtype
 from pipeline.results.table import write_part
 from pipeline.results.verify import Tally
@@ -95,8 +95,7 @@ def slab_sums(
     piece = reduction.open(context, "number", slab)
     out = np.empty((reduction.layout.width, len(places)), np.int64) if out is None else out
     for dtype in _SUM_TYPES:
-        for column, sums in zip(piece[f"{dtype} columns"], piece[dtype], strict=True):
-            out[column] = sums.take(places)
+        take_columns(piece[dtype], places, piece[f"{dtype} columns"], out)
     return out
 
 
@@ -107,12 +106,11 @@ def slab_sizes(context: TaskContext, reduction: Reduction, slab: int) -> list[np
 
 def _stored_sums(sums: np.ndarray, ndim: int) -> Arrays:
     """Give each column of a slab's sums the narrowest type that holds it. That leaves about two fifths to write."""
-    largest = np.maximum(sums.max(axis=1, initial=0), -sums.min(axis=1, initial=0))
-    types = np.searchsorted([np.iinfo(dtype).max for dtype in _SUM_TYPES], largest)
+    types = np.searchsorted([np.iinfo(dtype).max for dtype in _SUM_TYPES], magnitudes(sums))
     arrays = {"sizes": sums[[0, ndim - 1, ndim]]}
     for number, dtype in enumerate(_SUM_TYPES):
         columns = np.flatnonzero(types == number)
-        arrays |= {f"{dtype} columns": columns, dtype: np.array([sums[column] for column in columns], dtype)}
+        arrays |= {f"{dtype} columns": columns, dtype: narrowed(sums, columns, np.dtype(dtype))}
     return arrays
 
 
@@ -200,10 +198,13 @@ class Labels:
         """The first label of each slab, and one past the last label."""
         return self._slabs["before"] + 1
 
-    def chunk(self, index: int, allocate: Allocator = np.empty) -> LabelledChunk:
-        """A chunk, with the label of each fragment."""
+    def chunk(self, index: int, block: Box, allocate: Allocator = np.empty) -> LabelledChunk:
+        """A chunk with the label of each fragment, or a rim of it that holds all of its pixels in a block."""
         box, piece = self._chunks.box(index), self._context.scratch.open(self._reduction.stage, index)
-        if "fragments" in piece:
+        rims, wanted = self._reduction.rims(box), box & block
+        if name := next((name for name, rim in rims.items() if name in piece and rim & wanted == wanted), None):
+            box, runs = rims[name], RunLengths.encode(piece[name])
+        elif "fragments" in piece:
             runs = RunLengths(*(piece.read(name, allocate) for name in ("starts", "values")))
         else:
             runs = Fragments.masked(box.shape, self._reduction.layout).runs
@@ -241,4 +242,4 @@ def read_chunks(context: TaskContext, block: Box, reduction: Reduction) -> list[
     """The chunks that meet a block, with the label of each fragment."""
     labels, chunks = Labels(context, reduction), list(context.chunks.overlapping(block))
     allocate = get_backend(context.device).host_array if len(chunks) <= _MOST_PINNED else np.empty
-    return [labels.chunk(index, allocate) for index in chunks]
+    return [labels.chunk(index, block, allocate) for index in chunks]

@@ -31,6 +31,7 @@ _LEAVES, _LEAST_CHUNKS = 16, 64  # so that several workers share a grid that wou
 _AXIS, _CUT, _HEIGHT, _PARENT, _PAIRS = range(6, 11)  # a node's columns, after the start and stop of its box
 _GROUP = 8  # chunks in a stitch task
 _PAIRS_AT_ONCE = 2**21
+_RIMS_IN_A_SIDE = 16  # in a chunk with fewer, its rims would save little
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,15 @@ class Reduction:
     stripes: Stripes
     has_graph: bool = False  # whether the contacts of its labels are needed
     is_ranked: bool = False  # whether `ranks` numbers its labels anew, and reads their sums from the slabs
+    rim: int = 0  # a chunk also stores so many pixels of each side alone, for the halos of its neighbours
+
+    def rims(self, chunk: Box) -> dict[str, Box]:
+        """The boxes of a chunk that it stores alone, by name. A small chunk, or one of a stack, has none."""
+        if not self.rim or chunk.shape[0] > 1 or min(chunk.shape[1:]) < _RIMS_IN_A_SIDE * self.rim:
+            return {}
+        steps = {"top": (0, -1, 0), "bottom": (0, 1, 0), "left": (0, 0, -1), "right": (0, 0, 1)}
+        rest = np.subtract(chunk.shape, self.rim)
+        return {name: chunk & chunk.shift(vec(rest * step)) for name, step in steps.items()}
 
     def open(self, context: TaskContext, step: str, index: int = 0) -> Piece:
         """The piece of a step's task."""
@@ -151,6 +161,7 @@ class Reduction:
                     contacts(runs, box.shape[2], len(firsts), self.layout.ndim, self.axes) if known is None else known
                 )
                 packed |= outer_layers(runs, box.shape, range(3 - self.layout.ndim, 3))
+            packed |= {name: runs.read(rim.within(box)) for name, rim in self.rims(box).items()}
             found, on_face = faces(fragments, box.shape, range(3 - self.axes, 3))
             packed |= found
             by_stripe = Sections.grouped(firsts // self.stripes.pixels, firsts, sums)

@@ -85,6 +85,35 @@ def add_columns(places: np.ndarray, count: int, values: Sequence[np.ndarray], co
 
 
 @jit
+def magnitudes(sums: np.ndarray) -> np.ndarray:
+    """For each column of (column, region), a number with as many bits as its largest sum needs besides a sign."""
+    found = np.zeros(len(sums), np.int64)
+    for column in range(len(sums)):
+        bits = 0
+        for value in sums[column]:
+            bits |= value ^ value >> 63
+        found[column] = bits
+    return found
+
+
+def narrowed(sums: np.ndarray, columns: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Copy some columns of (column, region) to a type that holds them."""
+    out = np.empty((len(columns), sums.shape[1]), dtype)
+    for row, column in zip(out, columns, strict=True):
+        row[:] = sums[column]
+    return out
+
+
+@jit
+def take_columns(stored: np.ndarray, places: np.ndarray, columns: np.ndarray, out: np.ndarray) -> None:
+    """Copy the regions at some places of what `narrowed` gave into those columns of `out`."""
+    for row in range(len(stored)):
+        source, target = stored[row], out[columns[row]]
+        for at in range(len(places)):
+            target[at] = source[np.uint64(places[at])]
+
+
+@jit
 def _copy_roots(
     firsts: np.ndarray, sums: np.ndarray, members: np.ndarray, names: np.ndarray, rows: np.ndarray, filled: int
 ) -> int:

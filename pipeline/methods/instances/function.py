@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 
 from pipeline.algorithms.run_lengths import RunLengths
-from pipeline.algorithms.tiling import Tiling, is_kept, join_labels, matching_labels
+from pipeline.algorithms.tiling import Tiling, count_labels, is_kept, join_labels, matching_labels
 from pipeline.base.errors import UserError
 from pipeline.base.geometry import Box, vec
 from pipeline.base.limits import MAX_CHUNKS, MAX_WINDOW
@@ -93,7 +93,7 @@ def _label_tile(context: TaskContext, index: int, tiling: Tiling, function: User
         return context.scratch.write(_TILES, index, {})
     runs = RunLengths(runs.starts, present.searchsorted(runs.values).astype(np.uint32))
     boxes = Box.of(box.shape), tiling.core(index).within(box)
-    sizes = np.column_stack([np.bincount(runs.read(each).ravel(), minlength=len(present)) for each in boxes])
+    sizes = np.column_stack([count_labels(runs.read(each), len(present)) for each in boxes])
     arrays = {"starts": runs.starts, "values": runs.values, "sizes": sizes}
     return context.scratch.write(_TILES, index, arrays, packed=arrays)
 

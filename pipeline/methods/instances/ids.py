@@ -72,11 +72,11 @@ def _find_pieces(context: TaskContext, index: int, reduction: Reduction, read: R
 
 def _linked(context: TaskContext, core: Box, ids: np.ndarray) -> Linked | None:
     """Link the neighbours in a chunk that have the same id, and are not masked."""
-    if not ids.any():
+    if not ids.max():
         return None
     pixels = context.source.open().read(core, get_backend(context.device))
     ids = ids if pixels.valid is None else ids * pixels.valid
-    return Linked(pixels.values, ids, context.image.ndim) if pixels.valid is None or ids.any() else None
+    return Linked(pixels.values, ids, context.image.ndim) if pixels.valid is None or ids.max() else None
 
 
 def _send_ids(context: TaskContext, chunk: int, reduction: Reduction) -> None:

@@ -149,11 +149,13 @@ class TiffReader:
             return None
         planes = list(itertools.product(range(len(pages)), range(inner[0].start, inner[0].stop)))
 
+        wrap = bytes if self._for_gpu.codec == "jpeg" else memoryview  # only JPEG's headers are searched
+
         def fetch(z: int, row: int, columns: range) -> list[Stream]:
             page = pages[planes[z][0]]
             first = planes[z][1] * len(self._pieces) + row * self._pieces.strides[1]
             with errors_named(page.path), open_binary(page.path, page.size) as file:
-                stored = _fetch(file, page, range(first + columns.start, first + columns.stop))
+                stored = _fetch(file, page, range(first + columns.start, first + columns.stop), wrap)
             return [Stream(data, page.tables) for data in stored]
 
         def part_of(box: Box) -> _Part:
@@ -262,12 +264,12 @@ def _check_complete(page: _Page, pieces: int, kind: str) -> None:
         raise UserError(f"{page.path} is cut off: {kind} {first} ends past its {size:,} bytes")
 
 
-def _fetch(file: BinaryIO, page: _Page, indices: range) -> list[bytes]:
-    """The bytes of a row of pieces, in one read where they lie together."""
+def _fetch(file: BinaryIO, page: _Page, indices: range, wrap: Callable[[bytes], Any] = bytes) -> list[bytes]:
+    """The bytes of a row of pieces, in one read where they lie together. With `memoryview`, they are not copied."""
     spans = [(page.offsets[index], page.counts[index]) for index in indices]
     start, stop = min(offset for offset, _ in spans), max(map(sum, spans))
     if len(indices) > 1 and stop - start > 2 * sum(count for _, count in spans):
         return [_fetch(file, page, range(index, index + 1))[0] for index in indices]
     file.seek(start)
-    data = file.read(stop - start)
+    data = wrap(file.read(stop - start))
     return [data[offset - start : offset - start + count] for offset, count in spans]

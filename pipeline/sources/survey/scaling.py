@@ -7,10 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipeline.algorithms.features import FeatureMap, FixedPoint, Pixels, Range, Space
-from pipeline.algorithms.sums import LIMB_BITS
 from pipeline.base.errors import UserError
 from pipeline.base.geometry import Box
-from pipeline.base.limits import MAX_CHANNELS, MAX_FEATURE
+from pipeline.base.limits import LIMB_BITS, MAX_CHANNELS, MAX_FEATURE
 from pipeline.config.schema import FeaturesConfig
 from pipeline.sources.image import Image
 from pipeline.sources.info import ImageInfo, Measured
