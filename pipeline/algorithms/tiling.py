@@ -85,6 +85,24 @@ def count_labels(labels: np.ndarray, count: int) -> np.ndarray:
     return sizes
 
 
+@jit
+def paste_tile(
+    labels: np.ndarray, ids: np.ndarray, alone: np.ndarray, start: Vec, stop: Vec, at: Vec, out: np.ndarray
+) -> None:
+    """Paste some of a tile's labels at a place in `out`, after those of the tiles before it.
+
+    In its core, from `start` to `stop`, a label has one of `ids`. A free pixel beyond it gets one of `alone`.
+    """
+    for z, y in np.ndindex(labels.shape[:2]):
+        meets_core = start[0] <= z < stop[0] and start[1] <= y < stop[1]
+        row = out[at[0] + z, at[1] + y, at[2] :]
+        for x, label in enumerate(labels[z, y]):
+            if meets_core and start[2] <= x < stop[2] and ids[label]:
+                row[x] = ids[label]
+            elif alone[label] and not row[x]:
+                row[x] = alone[label]
+
+
 def matching_labels(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Find the labels that two tiles join, from their pixels in the overlap. Returns each pair once, as rows."""
     from skimage.measure import label

@@ -68,7 +68,8 @@ class MeasureSpec:
 
 def part_firsts(count: int, layout: SumLayout) -> np.ndarray:
     """Give the first label of each part of a table with so many rows, and one past the last label."""
-    return np.append(np.arange(1, max(count, 1) + 1, Stripes.of(layout.width, 1).enough), count + 1)
+    rows = Stripes.of(replace(layout, has_features=True).width, 1).enough  # so all sets of an image have such parts
+    return np.append(np.arange(1, max(count, 1) + 1, rows), count + 1)
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,8 @@ class Ranking:
     @classmethod
     def of(cls, connected: Connected, key: str, facts: list[dict[str, int]]) -> "Ranking":
         """Collect the facts of the tasks that called `store_ranks`."""
-        return cls(connected, key, np.cumsum([0, *(each["count"] for each in facts)]), any(f["others"] for f in facts))
+        before = np.cumsum([0, *(each["count"] for each in facts)])
+        return cls(connected, key, before, any(each["others"] for each in facts))
 
     @property
     def count(self) -> int:
@@ -98,7 +99,7 @@ def ranked_set(
 ) -> LabelSet:
     """Make the label set of a ranking."""
     connected = ranking.connected
-    store_labels(runner, connected.reduction, ranking.relabel)
+    store_labels(runner, connected.reduction, None if ranking.count == connected.count else ranking.relabel)
     measure = partial(_measure, layer=layer, ranking=ranking, adjacency=adjacency, more=more)
     grids = connected.reduction.layout.grids
     return LabelSet(layer, ranking.count, connected.open_chunks, measure, connected, grids=grids)

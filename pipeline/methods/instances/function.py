@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 
 from pipeline.algorithms.run_lengths import RunLengths
-from pipeline.algorithms.tiling import Tiling, count_labels, is_kept, join_labels, matching_labels
+from pipeline.algorithms.tiling import Tiling, count_labels, is_kept, join_labels, matching_labels, paste_tile
 from pipeline.base.errors import UserError
 from pipeline.base.geometry import Box, vec
 from pipeline.base.limits import MAX_CHUNKS, MAX_WINDOW
@@ -130,9 +130,9 @@ def _group(context: TaskContext, _: int, tiling: Tiling, tiles: np.ndarray) -> N
 
 def _read(context: TaskContext, box: Box, tiling: Tiling) -> np.ndarray:
     """Give each pixel of a box the id of its group."""
-    from_cores, from_beyond = np.zeros((2, *box.shape), np.int64)
+    out = np.zeros(box.shape, np.int64)
     groups = context.scratch.open(_GROUPS)
-    for index in reversed(tiling.meeting(box)):
+    for index in tiling.meeting(box):
         if "sizes" not in (tile := context.scratch.open(_TILES, index)):
             continue
         pixels, in_core = tile["sizes"].T
@@ -142,11 +142,7 @@ def _read(context: TaskContext, box: Box, tiling: Tiling) -> np.ndarray:
         ids = alone.copy()
         ids[joined] = their_ids
 
-        met, core = tiling.box(index) & box, tiling.core(index) & box
-        labels = _labels_in(tile, met.within(tiling.box(index)))
-        reached = alone[labels]
-        np.copyto(from_beyond[met.within(box).slices], reached, where=reached != 0)
-        if core.size:
-            from_cores[core.within(box).slices] = ids[labels[core.within(met).slices]]
-    np.copyto(from_cores, from_beyond, where=from_cores == 0)
-    return from_cores
+        met = tiling.box(index) & box
+        labels, core = _labels_in(tile, met.within(tiling.box(index))), tiling.core(index).within(met)
+        paste_tile(labels, ids, alone, core.start, core.stop, met.within(box).start, out)
+    return out

@@ -105,7 +105,9 @@ class Overlay:
             values = flatten(
                 pixels.values if pixels.valid is None else np.where(pixels.valid[..., None], pixels.values, False)
             )
-            if np.count_nonzero(values):
+            if values.shape == box.shape and all((np.diff(at) == 1).all() for at in places):
+                return values
+            if values.any():
                 for axis in (2, 1, 0):
                     if values.shape[axis] != 1 and (np.diff(places[axis]) != 1).any():
                         values = values.take(places[axis] - places[axis][0], axis)
