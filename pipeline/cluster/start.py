@@ -22,7 +22,9 @@ LARGE = 2**29  # pixels; on fewer, starting several workers for each GPU costs m
 def is_host_bound(config: Config, pixels: int) -> bool:
     """Whether a run spends so long on its tables, which is work for the host, that it gains by more workers."""
     learns_rows = any(section and section.over != "pixels" for section in (config.kmeans, config.svm))
-    return pixels >= 4 * LARGE and bool(config.objects or config.instances or learns_rows)
+    if config.instances:  # a user's function needs the threads of its one worker
+        return pixels >= LARGE and not config.instances.function
+    return pixels >= 4 * LARGE and bool(config.objects or learns_rows)
 
 
 def pixels_for_workers(config: Config, pixels: int) -> int:

@@ -247,6 +247,12 @@ def test_the_host_bounds_a_very_large_run_that_goes_on_with_its_regions(sections
     assert (is_host_bound(config, 4 * 10**9), is_host_bound(config, 10**9)) == (bound, False)
 
 
+@pytest.mark.parametrize(("kind", "bound"), [({"of": {"above": 1}}, True), ({"function": "json:loads"}, False)])
+def test_the_host_bounds_a_large_run_of_instances_unless_a_function_finds_them(kind, bound):
+    config = load_config({"input": {"path": "a.tif"}, "instances": kind, "output": {"path": "out"}})
+    assert (is_host_bound(config, 10**9), is_host_bound(config, 10**8)) == (bound, False)
+
+
 @pytest.mark.parametrize(("gib", "workers", "streams"), [(8, 1, 2), (80, 1, 3), (80, 4, 1), (140, 4, 2), (140, 8, 1)])
 def test_workers_that_share_a_gpu_get_a_second_stream_where_there_is_room(monkeypatch, gib, workers, streams):
     monkeypatch.setattr("pipeline.base.device._workers_on_device", workers)
