@@ -14,7 +14,7 @@ from pipeline.base.geometry import Box, Grid, Vec, ceil_div
 from pipeline.base.idle_threads import parallel_for
 
 _BY_SAMPLES = {1: (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE), 3: (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR)}
-_LEAST_DEFLATED = 128  # tiles. One of a GPU's threads inflates each, which is far slower than a core of the host
+_LEAST_DEFLATED = 1024  # tiles. A GPU takes as long for one as for thousands, and 16 cores inflate so many by then
 
 
 @dataclass
