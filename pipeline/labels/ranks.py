@@ -1,11 +1,11 @@
-"""Make a label set of some of a reduction's labels, which are its *pieces*, and measure it.
+"""Make a label set of some of a reduction's labels, which are its *patches*, and measure it.
 
-A thing is one piece or several. Its first piece is its *head*, and things are numbered in the order of their heads. So
-a part of the table reads its heads' sums from the slabs, and only the sums of the other pieces are sent to it.
+A thing is one patch or several. Its first patch is its *head*, and things are numbered in the order of their heads. So
+a part of the table reads its heads' sums from the slabs, and only the sums of the other patches are sent to it.
 
 1. number   each chunk: the thing of each fragment
 2. measure  each chunk: the faces of its things' borders
-3. measure  if a thing can have several pieces, each slab: the sums of those that are no heads
+3. measure  if a thing can have several patches, each slab: the sums of those that are no heads
 4. measure  each part of the table: its columns
 """
 
@@ -40,7 +40,7 @@ class Ranking:
     connected: Connected
     key: str
     before: np.ndarray  # the count of things whose heads come before each slab, and then of all
-    has_heads: bool  # whether a thing can have several pieces
+    has_heads: bool  # whether a thing can have several patches
 
     @classmethod
     def of(cls, connected: Connected, key: str, facts: list[dict[str, int]]) -> "Ranking":
@@ -60,10 +60,10 @@ class Ranking:
     def shuffle(self, step: str) -> Shuffle:
         return Shuffle(f"{self.key}.{step}")
 
-    def relabel(self, context: TaskContext, pieces: np.ndarray) -> np.ndarray:
-        """Give the thing of each piece, or 0."""
-        slabs, pieces = self.connected.firsts, pieces.astype(np.int64)
-        heads = Lookup(self.key, "heads", "int64", slabs).take(context, pieces) if self.has_heads else pieces
+    def relabel(self, context: TaskContext, patches: np.ndarray) -> np.ndarray:
+        """Give the thing of each patch, or 0."""
+        slabs, patches = self.connected.firsts, patches.astype(np.int64)
+        heads = Lookup(self.key, "heads", "int64", slabs).take(context, patches) if self.has_heads else patches
         ranks = Lookup(self.key, "ranks", "uint32", slabs).take(context, heads)
         things = np.where(ranks, ranks + self.before[slabs.searchsorted(heads, "right") - 1], 0)
         return things.astype(label_dtype(self.count))
@@ -138,7 +138,7 @@ def _send_borders(context: TaskContext, chunk: int, ranking: Ranking, adjacency:
 
 
 def _send_others(context: TaskContext, slab: int, ranking: Ranking) -> None:
-    """A task: the sums of one slab's pieces that belong to a thing, and are not its head."""
+    """A task: the sums of one slab's patches that belong to a thing, and are not its head."""
     stored = context.scratch.open(ranking.key, slab)
     places = np.flatnonzero((stored.rows("heads")[0] != 0) & (stored.rows("ranks")[0] == 0))
     things = ranking.relabel(context, places + ranking.connected.firsts[slab]).astype(np.int64)

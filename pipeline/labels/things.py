@@ -75,7 +75,7 @@ def find_things(
 
 
 def ranked_reduction(stage: str, spec: MeasureSpec) -> Reduction:
-    """Describe the reduction of a stage whose pieces become things."""
+    """Describe the reduction of a stage whose patches become things."""
     stripes = Stripes.of(spec.layout.width, 1)
     return Reduction(stage, spec.adjacency.ndim, spec.layout, stripes, has_graph=True, is_ranked=True, rim=spec.rim)
 

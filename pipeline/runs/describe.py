@@ -97,7 +97,7 @@ def describe_costs(plan: Plan, hardware: Hardware, filtered: bool) -> list[str]:
     layers = max(sum(layer.is_label_set for layer in plan.layers), 1)
     graph = _GRAPH_SHARE * sums * bool(plan.config.objects)
     return [
-        f"halo: {_by(plan, costs.halo)} pixels, widened where a chunk needs it",
+        f"halo: {_by(plan, costs.filter_halo)} pixels, widened where a chunk needs it",
         f"memory: about {memory}",
         f"reduction: of that, up to {_size(costs.reduction_bytes(hardware))} while regions are merged and numbered",
         f"scratch: about {_size(_RUN_BYTES * pixels + sums + graph + picture)}",

@@ -29,6 +29,7 @@ from pipeline.store.urls import Location, Url, is_within
 from pipeline.tasks.sizing import REDUCTION_BYTES
 
 _PER_FOLDER = 1024  # files; shared filesystems slow down in larger folders
+_PIECE_FORMAT = 2  # raise it when what a task leaves changes, so that a resumed run takes no piece of older code
 Value = TypeVar("Value")
 
 _room = threading.Condition()
@@ -83,7 +84,7 @@ class Scratch:
         return f"{self.folder(key)}/{index // _PER_FOLDER}/{index}"
 
     def _tag(self, key: str, index: int) -> str:
-        return f"{key} {self.lineages[key]} {index}"
+        return f"{_PIECE_FORMAT} {key} {self.lineages[key]} {index}"
 
 
 @dataclass(frozen=True)

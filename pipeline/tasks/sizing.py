@@ -103,7 +103,7 @@ class Costs:
         return self.region_spec.meanshift.along_axes(self.region_spec.first_halo) if self.region_spec else (0, 0, 0)
 
     @property
-    def halo(self) -> Vec:
+    def filter_halo(self) -> Vec:
         reach = self.region_spec.meanshift.reach if self.region_spec else (0, 0, 0)
         return vec(a + b for a, b in zip(self.link_halo, reach, strict=True))
 
@@ -119,7 +119,9 @@ class Costs:
 
     def host_bytes(self, chunk: Vec, device: Device) -> int:
         """The host memory of one thread with a chunk. Pinned memory comes in powers of two."""
-        window = self.pixels(chunk, self.halo) * (2 * self.image.channels * np.dtype(self.image.dtype).itemsize + 4)
+        window = self.pixels(chunk, self.filter_halo) * (
+            2 * self.image.channels * np.dtype(self.image.dtype).itemsize + 4
+        )
         sizes = [window + (self._filter_bytes(chunk) if device.memory is None else 2 * self._sum_bytes(chunk))]
         return max(
             sizes + [self._labelling_bytes(chunk, cost.halo, cost.more_bytes) for cost in self.steps if cost.halo]
@@ -146,7 +148,7 @@ class Costs:
         """Pixels, two sets of features, each pixel's region and edges, and the sums."""
         image = self.image
         per_pixel = image.channels * (np.dtype(image.dtype).itemsize + 10) + 36 + 21 * image.ndim
-        return self.pixels(chunk, self.halo) * per_pixel + self._sum_bytes(chunk)
+        return self.pixels(chunk, self.filter_halo) * per_pixel + self._sum_bytes(chunk)
 
     def _labelling_bytes(self, chunk: Vec, halo: Vec, more: int = 0) -> int:
         per_pixel = self.image.channels * (2 * np.dtype(self.image.dtype).itemsize + 4) + _LABELLING_BYTES
@@ -179,7 +181,7 @@ def choose_chunk(setting: str | int | tuple[int, ...], costs: Costs, tile: Vec, 
         )
 
     def waste(chunk: Vec) -> float:
-        decoding = costs.pixels(chunk, costs.halo, tile) * (0.5 if on_gpu else 0.02)
+        decoding = costs.pixels(chunk, costs.filter_halo, tile) * (0.5 if on_gpu else 0.02)
         return (decoding + costs.pixels(chunk, costs.link_halo)) / math.prod(map(min, chunk, image.shape))
 
     # Powers of two line up with the shards of the result.

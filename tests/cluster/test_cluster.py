@@ -64,6 +64,17 @@ def test_the_automatic_chunk_leaves_a_gpu_room_for_a_wide_halo():
     assert 2 * 38 * costs.pixels(chunk, halo) < 8 * GIB  # the detection takes up to 38 bytes a pixel
 
 
+def test_many_channels_make_a_smaller_chunk_and_count_as_a_larger_image():
+    def image(channels):
+        return Image(array_raster("", np.broadcast_to(np.uint16(0), (65536, 65536, channels)), "yxc"), Selection())
+
+    hardware = Hardware(Device("cuda", "", 80 * GIB, 1), 2, 128 * GIB)
+    for channels, side, times in ((3, 4096, 1), (30, 2048, 10)):
+        costs = Costs(image(channels).info, (Cost(halo=(0, 20, 20)),))
+        assert choose_chunk("auto", costs, (1, 256, 256), hardware) == (1, side, side)
+        assert image(channels).effort == times * 65536**2
+
+
 def test_the_automatic_chunk_follows_the_sources_tiles():
     assert chunk_for((65536, 65536, 3), 80 * GIB, 128 * GIB, (1, 256, 256))[0] == (1, 4096, 4096)
     assert chunk_for((65536, 32768, 3), 80 * GIB, 128 * GIB, (1, 8, 32768))[0] == (1, 512, 32768)

@@ -13,7 +13,7 @@ import zarr
 import pipeline
 from pipeline.base.device import DeviceMemoryError
 from pipeline.cli import main
-from pipeline.labels.connect import roots as merging
+from pipeline.labels.connect import root_maps, roots
 from pipeline.runs import one as run_module
 from pipeline.tasks import sizing
 from tests.conftest import open_backend
@@ -83,7 +83,7 @@ def test_a_merge_in_many_small_steps_equals_one_in_a_single_step(tmp_path, monke
     image = patches(rng, shape, 1, low=1, count=30) * holes(rng, shape)[..., None]
     sections = {"input": {"nodata": 0}, "meanshift": {"spatial_radius": 2, "min_size": 3}}
     whole = run_on(image, tmp_path / "whole", compute={"chunk": 100}, **sections)
-    for module, name, value in ((sizing, "_MOST_SUMS", 100), (merging, "_SECTION", 3), (merging, "_PAIRS_AT_ONCE", 2)):
+    for module, name, value in ((sizing, "_MOST_SUMS", 100), (root_maps, "_SECTION", 3), (roots, "_PAIRS_AT_ONCE", 2)):
         monkeypatch.setattr(module, name, value)
     cut = run_on(image, tmp_path / "cut", compute={"chunk": 16}, **sections)
     assert np.array_equal(cut.regions[:], whole.regions[:])

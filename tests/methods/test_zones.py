@@ -259,6 +259,25 @@ def test_each_pixel_of_a_map_has_its_own_area(tmp_path, on_threads, monkeypatch,
     assert f"{float(row['ha_b']):,.0f}" in (result.path / "report.html").read_text()
 
 
+def test_a_device_adds_up_the_ground_the_stains_and_the_formulas_of_a_zone(tmp_path, on_threads, monkeypatch, device):
+    pixels = np.moveaxis(stained(0)[0], -1, 0)
+    path = writers.gdal(tmp_path / "a.tif", pixels, crs="EPSG:4326", transform=(0.1, 0, 10, 0, -0.1, 60))
+    triangle = shapely.Polygon([(10.2, 59.9), (15, 59), (11, 56)])
+    sections = {
+        "input": {"stains": "hdab", "derive": {"ratio": "c0 / (c2 - 100)"}},
+        "measure": {"channels": ["ratio", "dab"]},
+        "mask": {"channel": 0, "above": 60},
+        "kmeans": {"clusters": 3},
+        "instances": {"of": {"channel": 1, "above": "auto"}},
+        "zones": write_shapes(tmp_path / "a.geojson", [feature(triangle), feature(triangle.envelope)]),
+    }
+    whole = pipeline.run(learning_config(path, tmp_path / "whole", **sections))
+    monkeypatch.setattr("pipeline.methods.zones.sums._MOST_VALUES", {False: 1500, True: 1500})
+    result = pipeline.run(learning_config(path, tmp_path / "out", compute={"device": device, "chunk": 33}, **sections))
+    assert all(float(row["area_ha"]) for row in rows_of(whole.path) if row["layer"] == "instances")
+    assert (result.path / "zones.csv").read_bytes() == (whole.path / "zones.csv").read_bytes()
+
+
 def test_a_least_area_is_measured_where_each_instance_lies(tmp_path, on_threads):
     pixels = np.zeros((200, 20), np.uint8)
     pixels[:11, :10] = pixels[191:, :10] = 1  # 110 pixels of about 700,000 ha in all, and 90 of 850,000 ha

@@ -114,6 +114,14 @@ def test_a_changed_plan_is_not_resumed(tmp_path, config, expected):
     assert contents(pipeline.run(config).path) == expected
 
 
+def test_the_pieces_of_older_code_are_not_taken(config, expected, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("pipeline.tasks.runner._PIECE_FORMAT", 0)
+        stop(config)
+    result = pipeline.run(config)
+    assert result.summary["chunks"]["reused"] == 0 and contents(result.path) == expected
+
+
 def test_the_piece_of_another_run_is_not_taken(tmp_path, config, expected):
     stop(config)
     stop(config_in(tmp_path, "other", meanshift={"spatial_radius": 2, "min_size": 40}))

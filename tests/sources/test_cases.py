@@ -214,7 +214,7 @@ def test_a_model_follows_another_scale_or_offset(tmp_path, learn):
 
 
 @pytest.mark.parametrize("name", ["a.tif", "a.jpg", "a.png"])
-def test_orientation_is_ignored_with_a_warning(tmp_path, caplog, name):
+def test_orientation_is_ignored_with_a_warning_unless_only_the_mask_has_it(tmp_path, caplog, name):
     exif = Picture.Exif()
     exif[274] = 3
     Picture.fromarray(halves(60, 200, np.uint8)).save(tmp_path / name, exif=exif)
@@ -222,8 +222,9 @@ def test_orientation_is_ignored_with_a_warning(tmp_path, caplog, name):
     assert read(image_of(tmp_path / name))[0][0, 0, 0, 0] == 60
     assert f"{name} has the orientation tag 3, which is ignored" in warnings_in(caplog)
     if name != "a.jpg":  # a lossy mask is refused
-        image_of(tmp_path / "plain.tif", str(tmp_path / name))
-        assert f"{name} has the orientation tag 3" in warnings_in(caplog)
+        assert image_of(tmp_path / name, str(tmp_path / name)).has_mask
+        with pytest.raises(UserError, match=f"{name} has the orientation tag 3, which the image lacks"):
+            image_of(tmp_path / "plain.tif", str(tmp_path / name))
 
 
 def test_empty_tiles_are_counted(tmp_path, caplog):

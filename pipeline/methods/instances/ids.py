@@ -1,11 +1,11 @@
 """Make instances of the pixels that share an *id*: any number but 0, however large, and in however many pieces.
 
-1. split    each chunk: its *pieces*, which are the connected pixels of one id there, with their sums
-2. the reduction, which numbers the pieces in raster order
-3. gather   each chunk: each piece's id, for the slab that has the piece
-4. gather   each slab: its first piece and its sums of each id, for that id's *bucket*
-5. gather   each bucket: the very first piece of each id whose size is within the limits, for the slabs that asked
-6. gather   each slab: each piece's first piece, and the rank of those that are first
+1. split    each chunk: its *patches*, which are the connected pixels of one id there, with their sums
+2. the reduction, which numbers the patches in raster order
+3. gather   each chunk: each patch's id, for the slab that has the patch
+4. gather   each slab: its first patch and its sums of each id, for that id's *bucket*
+5. gather   each bucket: the very first patch of each id whose size is within the limits, for the slabs that asked
+6. gather   each slab: each patch's first patch, and the rank of those that are first
 """
 
 from collections.abc import Callable
@@ -30,7 +30,7 @@ from pipeline.tasks.shuffle import Shuffle
 ReadIds = Callable[[TaskContext, Box], np.ndarray]  # gives the (z, y, x) ids of a box as integers
 
 _STAGE = "gather"
-_BY_PIECE, _BY_ID, _FIRSTS = (Shuffle(f"ids.{name}") for name in ("by-piece", "by-id", "firsts"))
+_BY_PATCH, _BY_ID, _FIRSTS = (Shuffle(f"ids.{name}") for name in ("by-patch", "by-id", "firsts"))
 _RANKS = "ids.ranks"
 _IDS_TOGETHER = np.uint64(4096)  # consecutive ids share a bucket, so that a slab usually writes to few
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # a product with it spreads any run of ids over the buckets
@@ -41,9 +41,9 @@ def instances_of_ids(
 ) -> LabelSet:
     """Make the label set of the ids that `read` gives. With `id_dtype`, its table keeps them as `source_label`."""
     reduction = ranked_reduction("split", spec)
-    connected = connect(runner, reduction, partial(_find_pieces, reduction=reduction, read=read, spec=spec), [])
+    connected = connect(runner, reduction, partial(_find_patches, reduction=reduction, read=read, spec=spec), [])
     slabs = len(connected.firsts) - 1
-    _BY_PIECE.run(runner, _STAGE, partial(_send_ids, reduction=reduction), len(runner.context.chunks))
+    _BY_PATCH.run(runner, _STAGE, partial(_send_ids, reduction=reduction), len(runner.context.chunks))
     _BY_ID.run(runner, _STAGE, partial(_send_sums, connected=connected, buckets=slabs), slabs)
     _FIRSTS.run(runner, _STAGE, partial(_send_firsts, sizes=sizes), slabs)
     ranked = runner.complete(_STAGE, partial(_rank, firsts=connected.firsts), slabs, key=_RANKS)
@@ -60,8 +60,8 @@ def _source_labels(
     return {"source_label": np.concatenate([np.empty(0, np.int64), *ids]).view(dtype)}
 
 
-def _find_pieces(context: TaskContext, index: int, reduction: Reduction, read: ReadIds, spec: MeasureSpec) -> None:
-    """A task: the pieces of one chunk, each with its id. None is linked to another chunk, since its id joins it."""
+def _find_patches(context: TaskContext, index: int, reduction: Reduction, read: ReadIds, spec: MeasureSpec) -> None:
+    """A task: the patches of one chunk, each with its id. None is linked to another chunk, since its id joins it."""
     core = context.chunks.box(index)
     ids = read(context, core)
     fragments = fragments_of(context, core, _linked(context, core, ids), spec.features, reduction.layout)
@@ -80,23 +80,23 @@ def _linked(context: TaskContext, core: Box, ids: np.ndarray) -> Linked | None:
 
 
 def _send_ids(context: TaskContext, chunk: int, reduction: Reduction) -> None:
-    """A task: rows of a piece and its id."""
+    """A task: rows of a patch and its id."""
     labels, stored = Labels(context, reduction), context.scratch.open(reduction.stage, chunk)
-    pieces = labels.collect(chunk, stored)[1:].astype(np.int64)
-    rows = np.column_stack([pieces, stored["ids"] if len(pieces) else pieces])
-    _BY_PIECE.send(context, chunk, {"rows": (labels.firsts.searchsorted(pieces, "right") - 1, rows)})
+    patches = labels.collect(chunk, stored)[1:].astype(np.int64)
+    rows = np.column_stack([patches, stored["ids"] if len(patches) else patches])
+    _BY_PATCH.send(context, chunk, {"rows": (labels.firsts.searchsorted(patches, "right") - 1, rows)})
 
 
 def _ids_of_slab(context: TaskContext, slab: int) -> np.ndarray:
-    """Read the ids of a slab's pieces, in order."""
-    rows = _BY_PIECE.gather(context, "rows", slab, 2)
+    """Read the ids of a slab's patches, in order."""
+    rows = _BY_PATCH.gather(context, "rows", slab, 2)
     ids = np.empty(len(rows), np.int64)
     ids[rows[:, 0] - rows[:, 0].min(initial=2**62)] = rows[:, 1]
     return ids
 
 
 def _send_sums(context: TaskContext, slab: int, connected: Connected, buckets: int) -> None:
-    """A task: rows of an id, this slab, the id's first piece here, and its pixels and their sums along y and x."""
+    """A task: rows of an id, this slab, the id's first patch here, and its pixels and their sums along y and x."""
     ids, heads, places = np.unique(_ids_of_slab(context, slab), return_index=True, return_inverse=True)
     sums = add_columns(places, len(ids), slab_sizes(context, connected.reduction, slab), (3, 3))
     rows = np.column_stack([ids, np.full(len(ids), slab), heads + connected.firsts[slab], *sums])
@@ -105,7 +105,7 @@ def _send_sums(context: TaskContext, slab: int, connected: Connected, buckets: i
 
 
 def _send_firsts(context: TaskContext, bucket: int, sizes: Sizes) -> None:
-    """A task: rows of an id and its first piece, which is 0 if the id is left out."""
+    """A task: rows of an id and its first patch, which is 0 if the id is left out."""
     rows = _BY_ID.gather(context, "rows", bucket, 6)
     ids, places = np.unique(rows[:, 0], return_inverse=True)
     *sums, heads = add_columns(places, len(ids), [rows[:, column].copy() for column in (3, 4, 5, 2)], (3, 4))
@@ -114,7 +114,7 @@ def _send_firsts(context: TaskContext, bucket: int, sizes: Sizes) -> None:
 
 
 def _rank(context: TaskContext, slab: int, firsts: np.ndarray) -> None:
-    """A task: for each piece of a slab, the first piece of its id; and for a first piece, its place among those."""
+    """A task: for each patch of a slab, the first patch of its id; and for a first patch, its place among those."""
     ids, first = _ids_of_slab(context, slab), int(firsts[slab])
     rows = _FIRSTS.gather(context, "rows", slab, 2)
     rows = rows[np.argsort(rows[:, 0])]

@@ -44,7 +44,7 @@ def steps(setup: Setup) -> list[Step]:
 
     cost = Cost(spec, has_graph=has_graph)
     reduction = reduction_of(spec, has_graph)
-    halo = Costs(setup.info, (cost,)).halo
+    halo = Costs(setup.info, (cost,)).filter_halo
     segment = partial(_segment, spec=spec, reduction=reduction, halo=halo, keep_filtered=config.output.filtered)
     regions = Step(REGIONS.name, partial(_find, spec=spec, reduction=reduction, task=segment), makes=REGIONS, cost=cost)
     filtered = Step(f"{FILTERED.name}.layer", _paint_filtered, (REGIONS.name,), makes=FILTERED)

@@ -130,6 +130,11 @@ def _open_for(path: str, image: Image) -> Raster:
             f"{path} has {raster.length('t')} time points, but the image has {image.info.times}: it should have as "
             "many, or one for all"
         )
+    if raster.orientation not in (1, image.raster.orientation):
+        raise UserError(
+            f"{path} has the orientation tag {raster.orientation}, which the image lacks, so it is not known which way "
+            "it lies on the image: save it again without that tag, the same way up as the image's stored pixels"
+        )
     if codec := _lossy_codec(raster):
         raise UserError(
             f"{path} is compressed as {codec}, which changes the values of a mask or of labels: save the original as "

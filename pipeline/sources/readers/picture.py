@@ -24,7 +24,7 @@ def open_raster(name: str, series: int, level: int) -> Raster:
     raster = _open(name)
     if not (beside := side_files(name)):
         return raster
-    from pipeline.sources.readers.gdal import GdalView
+    from pipeline.sources.readers.gdal_view import GdalView
 
     described = GdalView(name, beside).describe(raster)
     # GDAL reports a transparent colour as nodata, and `read` applies that already.

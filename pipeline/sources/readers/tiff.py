@@ -41,9 +41,9 @@ def open_raster(path: str, series: int, level: int) -> Raster:
             check_choice(path, "level", level, len(levels))
             return _raster(path, tiff, series, level, None, companions)[0]
 
-        from pipeline.sources.readers import gdal
+        from pipeline.sources.readers import gdal, gdal_view
 
-        view = gdal.GdalView.of_tiff(path, first, beside, decodes)
+        view = gdal_view.GdalView.of_tiff(path, first, beside, decodes)
         check_choice(path, "level", level, max(len(levels), view.raster.levels))
         if level >= len(levels):  # an overview that tifffile does not find, such as in a side file
             return gdal.open_raster(path, 0, level)
