@@ -1,5 +1,6 @@
 """Start a Dask scheduler, or join one. Whoever can reach a scheduler can run any code, so ours require TLS."""
 
+import asyncio
 import logging
 import shutil
 import tempfile
@@ -51,6 +52,7 @@ def connect(
 
     The caller's own `client` to an external one is left open.
     """
+    is_own = client is None
     with ExitStack() as stack:
         stack.enter_context(dask.config.set({} if client else SETTINGS))
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="seamfree-dask-", ignore_cleanup_errors=True))
@@ -75,9 +77,17 @@ def connect(
                 host = cluster.dashboard.rpartition(":")[0]
                 address = f"http://{host}:{spec.scheduler.http_server.port}/{token}/status"
                 log.info("dashboard: %s", stack.enter_context(for_printing(address, _log_streams())))
+        if is_own:
+            client.loop.asyncio_loop.set_exception_handler(_unless_timed_out)  # type: ignore[union-attr]
         if cluster.performance_report:
             stack.enter_context(_report(client, location(cluster.performance_report), folder))
         yield stack.enter_context(DaskExecutor(client, launcher, roster, cluster.timeout))
+
+
+def _unless_timed_out(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """Log an error of the event loop. Dask paces its messages by timeouts, one of which may pass as the loop stops."""
+    if not isinstance(context.get("exception"), TimeoutError):
+        loop.default_exception_handler(context)
 
 
 def _log_streams() -> list[IO[str]]:

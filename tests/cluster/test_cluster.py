@@ -126,6 +126,7 @@ def test_a_caller_gets_no_log_lines_from_dask_and_its_numba_keeps_blas():
         from pipeline.config.compute import ClusterConfig, ComputeConfig
         with start_cluster(ComputeConfig(device="cpu"), ClusterConfig(dashboard="127.0.0.1:0"), 1) as executor:
             executor.hardware("cpu")
+            executor.client.loop.asyncio_loop.create_future().set_exception(TimeoutError())  # as a stopping loop may
         assert logging.getLogger("distributed").level == logging.INFO
         import numba.np.arraymath
         assert numba.np.arraymath._HAVE_BLAS
