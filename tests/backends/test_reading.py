@@ -131,6 +131,7 @@ def test_resampled_pixels_are_the_hosts(gpu, tmp_path, monkeypatch, dtype, shape
         assert np.array_equal(image.read(box, gpu).values, expected)
 
 
+@pytest.mark.slow_on_opencl
 def test_a_planar_deflated_image_gives_the_result_of_the_cpu(gpu, tmp_path):
     pixels = np.moveaxis(patches(np.random.default_rng(0), (70, 90), 6, "u2", count=80), -1, 0)
     keys = {"photometric": "minisblack", "planarconfig": "separate", "compression": "zlib", "metadata": None}
