@@ -16,7 +16,7 @@ from pipeline.base.jit import inline, jit, trailing_zeros
 from pipeline.base.limits import MAX_AXIS
 
 _LIMB = 2**LIMB_BITS - 1
-LARGEST = 2.0 ** (2 * LIMB_BITS - 1)  # steps of a value that two limbs hold
+_LARGEST = 2.0 ** (2 * LIMB_BITS - 1)  # steps of a value that two limbs hold
 
 SHAPE_COLUMNS = ("compactness", "axis_major", "axis_minor")  # of a table, which `shape_features` needs
 
@@ -30,17 +30,31 @@ def add_values(labels: np.ndarray, values: np.ndarray, grid: float, sums: np.nda
     Returns False if a value is too large for them.
     """
     flat = np.ascontiguousarray(labels, np.uint32).reshape(-1), np.ascontiguousarray(values).reshape(-1)
-    return _add_values(*flat, None if are_steps(values.dtype, (grid,)) else 1 / grid, sums, column)
+    return _add_values(*flat, per_grid_of(values.dtype, (grid,)), sums, column)
 
 
-def are_steps(dtype: np.dtype, grids: tuple[float, ...]) -> bool:
-    """Tell whether values need no rounding and fit one limb. Loops that are compiled for those do far less."""
-    return dtype in (np.uint8, np.uint16) and set(grids) == {1}
+def per_grid_of(dtype: np.dtype, grids: tuple[float, ...]) -> np.ndarray | None:
+    """Give each channel's steps for a value of 1, or None if the values are steps already and fit one limb.
+
+    Loops that are compiled for None do far less.
+    """
+    return None if dtype in (np.uint8, np.uint16) and set(grids) == {1} else 1 / np.array(grids)
+
+
+@inline
+def to_steps(value: float, per_grid: np.ndarray | None, channel: int) -> tuple[np.int64, bool, bool]:
+    """Round a value. Returns its steps, whether they count, and whether they are too large. NaN is neither."""
+    if per_grid is None:
+        return np.int64(value), True, False
+    rounded = np.floor(np.float64(value) * per_grid[channel] + 0.5)
+    if abs(rounded) <= _LARGEST:
+        return np.int64(rounded), True, False
+    return np.int64(0), False, not np.isnan(rounded)
 
 
 @jit
-def _add_values(labels: np.ndarray, values: np.ndarray, per_grid: float | None, sums: np.ndarray, at: int) -> bool:
-    """Add up each run of equal labels in registers. `per_grid` is None for values that are steps already."""
+def _add_values(labels: np.ndarray, values: np.ndarray, per_grid: np.ndarray | None, sums: np.ndarray, at: int) -> bool:
+    """Add up each run of equal labels in registers."""
     stop, one = np.uint64(0), np.uint64(1)
     while stop < len(labels):
         start, label = stop, labels[stop]
@@ -50,15 +64,11 @@ def _add_values(labels: np.ndarray, values: np.ndarray, per_grid: float | None, 
             continue
         count = lows = highs = square_0 = square_1 = square_2 = square_3 = np.int64(0)
         for pixel in range(start, stop):
-            if per_grid is None:
-                steps = np.int64(values[pixel])
-            else:
-                rounded = np.floor(np.float64(values[pixel]) * per_grid + 0.5)
-                if np.isnan(rounded):
-                    continue
-                if abs(rounded) > LARGEST:
-                    return False
-                steps = np.int64(rounded)
+            steps, counts, is_too_large = to_steps(values[pixel], per_grid, 0)
+            if is_too_large:
+                return False
+            if not counts:
+                continue
             high, low = steps >> LIMB_BITS, steps & _LIMB
             middle = (low * low >> LIMB_BITS) + 2 * high * low
             top = (middle >> LIMB_BITS) + high * high

@@ -51,10 +51,16 @@ def _sum_columns(labels: np.ndarray, sums: np.ndarray, layout: SumLayout, amend:
 
 
 def outer_edges(
-    context: TaskContext, index: int, reduction: Reduction, adjacency: Adjacency, labels: Labels, own: np.ndarray
+    context: TaskContext,
+    index: int,
+    reduction: Reduction,
+    adjacency: Adjacency,
+    labels: Labels,
+    piece: Piece,
+    own: np.ndarray,
 ) -> np.ndarray:
     """Find the edges across a chunk's far faces, and at the image's edge. `own` has the labels of its fragments."""
-    chunks, piece = context.chunks, context.scratch.open(reduction.stage, index)
+    chunks = context.chunks
     box = chunks.box(index)
 
     def layer(piece: Piece, names: np.ndarray, axis: int, end: int) -> np.ndarray:
@@ -77,7 +83,7 @@ def _find(context: TaskContext, index: int, reduction: Reduction, adjacency: Adj
     """A task: one chunk's edges. Its near faces belong to the chunks before it."""
     labels, piece = Labels(context, reduction), context.scratch.open(reduction.stage, index)
     own = labels.of_fragments(index, piece)
-    edges = outer_edges(context, index, reduction, adjacency, labels, own)
+    edges = outer_edges(context, index, reduction, adjacency, labels, piece, own)
     if len(own) > 1:
         edges = np.concatenate([adjacency.inside(piece["contacts"], own), edges])
     parts = labels.firsts.searchsorted(edges[:, 1], "right") - 1

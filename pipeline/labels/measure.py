@@ -66,10 +66,14 @@ class MeasureSpec:
         return replace(spec, layout=replace(spec.layout, has_features=False), rim=_RIM if setup.config.cells else 0)
 
 
+def _part_rows(layout: SumLayout) -> int:
+    """Give the rows in each part of a table. Features always count, so that all sets of an image have such parts."""
+    return Stripes.of(replace(layout, has_features=True).width, 1).enough
+
+
 def part_firsts(count: int, layout: SumLayout) -> np.ndarray:
     """Give the first label of each part of a table with so many rows, and one past the last label."""
-    rows = Stripes.of(replace(layout, has_features=True).width, 1).enough  # so all sets of an image have such parts
-    return np.append(np.arange(1, max(count, 1) + 1, rows), count + 1)
+    return np.append(np.arange(1, max(count, 1) + 1, _part_rows(layout)), count + 1)
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,7 @@ class Grouping:
     @property
     def rows(self) -> int:
         """The rows in each part of the set's table."""
-        return Stripes.of(self.spec.layout.width, 1).enough
+        return _part_rows(self.spec.layout)
 
     @property
     def firsts(self) -> np.ndarray:
@@ -187,7 +191,7 @@ def label_columns(
 def _tabulate(context: TaskContext, part: int, grouping: Grouping, table: str) -> None:
     """A task: one part of the table."""
     spec, layout, layer = grouping.spec, grouping.spec.layout, grouping.layer
-    labels = np.arange(1 + part * grouping.rows, 1 + min((part + 1) * grouping.rows, grouping.count))
+    labels = np.arange(*grouping.firsts[part : part + 2])
     received = grouping.shuffle("groups").receive(context, "sums", part)
     counted = add_up(labels, received, 1 + layout.width, (1 + layout.lowest_at, 1 + layout.highest_at))
     members, sums = counted[0], counted[1:]

@@ -40,7 +40,7 @@ class Ranking:
     connected: Connected
     key: str
     before: np.ndarray  # the count of things whose heads come before each slab, and then of all
-    has_heads: bool  # whether a thing can have several patches
+    has_others: bool  # whether a thing can have several patches
 
     @classmethod
     def of(cls, connected: Connected, key: str, facts: list[dict[str, int]]) -> "Ranking":
@@ -63,7 +63,7 @@ class Ranking:
     def relabel(self, context: TaskContext, patches: np.ndarray) -> np.ndarray:
         """Give the thing of each patch, or 0."""
         slabs, patches = self.connected.firsts, patches.astype(np.int64)
-        heads = Lookup(self.key, "heads", "int64", slabs).take(context, patches) if self.has_heads else patches
+        heads = Lookup(self.key, "heads", "int64", slabs).take(context, patches) if self.has_others else patches
         ranks = Lookup(self.key, "ranks", "uint32", slabs).take(context, heads)
         things = np.where(ranks, ranks + self.before[slabs.searchsorted(heads, "right") - 1], 0)
         return things.astype(label_dtype(self.count))
@@ -113,7 +113,7 @@ def _measure(
     size = slab_bytes(rows, connected.reduction.layout.width)
     task = partial(_send_borders, ranking=ranking, adjacency=adjacency)
     ranking.shuffle("borders").run(runner, "measure", task, len(runner.context.chunks))
-    if ranking.has_heads:
+    if ranking.has_others:
         task = partial(_send_others, ranking=ranking)
         ranking.shuffle("others").run(runner, "measure", task, len(connected.firsts) - 1, size)
     count_ground(runner, layer, connected.open_chunks, firsts)
@@ -128,7 +128,7 @@ def _send_borders(context: TaskContext, chunk: int, ranking: Ranking, adjacency:
     reduction = ranking.connected.reduction
     labels, piece = Labels(context, reduction), context.scratch.open(reduction.stage, chunk)
     own = labels.of_fragments(chunk, piece)
-    edges = outer_edges(context, chunk, reduction, adjacency, labels, own)
+    edges = outer_edges(context, chunk, reduction, adjacency, labels, piece, own)
     inner = adjacency.borders(piece["contacts"], own) if len(own) > 1 else np.zeros((1, 2), np.int64)
     things = np.concatenate([own.astype(np.int64), edges[:, 0], edges[:, 1]])
     kept = np.flatnonzero(things)
@@ -163,7 +163,7 @@ def _tabulate(
         places = np.flatnonzero(context.scratch.open(ranking.key, slab).rows("ranks")[0])[own]
         slab_sums(context, reduction, slab, places, sums[:, filled : filled + len(places)])
         filled += len(places)
-    if ranking.has_heads:
+    if ranking.has_others:
         add_rows(sums, labels, ranking.shuffle("others").receive(context, "sums", part), reduction.columns)
     borders = add_up(labels, ranking.shuffle("borders").receive(context, "borders", part), 2, (2, 2))
     columns = {"label": labels.astype(label_dtype(ranking.count))}

@@ -12,7 +12,7 @@ from pipeline.algorithms.growth import (
     TOO_LARGE_AT,
     Growth,
 )
-from pipeline.algorithms.measuring import LARGEST, are_steps
+from pipeline.algorithms.measuring import per_grid_of, to_steps
 from pipeline.algorithms.sums import LIMB_BITS
 from pipeline.base.geometry import Box
 from pipeline.base.jit import inline, jit
@@ -42,7 +42,7 @@ def mark_compartments(cells: np.ndarray, instances: np.ndarray, box: Box, core: 
 def sum_compartments(marks: np.ndarray, values: np.ndarray, grids: tuple[float, ...], count: int) -> np.ndarray:
     """Add up the values of the marked pixels."""
     sums = np.zeros((count, len(grids), CELL_WIDTH), np.int64)
-    per_grid = None if are_steps(values.dtype, grids) else 1 / np.array(grids)
+    per_grid = per_grid_of(values.dtype, grids)
     _add(marks.reshape(-1), values.reshape(-1, len(grids)), per_grid, sums)
     return sums
 
@@ -148,7 +148,7 @@ def _add_to(sums: np.ndarray, row: int, channel: int, at: int, totals: tuple[int
 
 @jit
 def _add(marks: np.ndarray, values: np.ndarray, per_grid: np.ndarray | None, sums: np.ndarray) -> None:
-    """Add up each run of one cell in registers. The limbs, and a `per_grid` of None, are as in `measuring`."""
+    """Add up each run of one cell in registers. The limbs are as in `measuring`."""
     stop, one = np.uint64(0), np.uint64(1)
     while stop < len(marks):
         start, cell = stop, np.int64(marks[stop]) >> MARK_BITS
@@ -159,14 +159,10 @@ def _add(marks: np.ndarray, values: np.ndarray, per_grid: np.ndarray | None, sum
             square_0 = square_1 = square_2 = square_3 = np.int64(0)
             whole = nucleus = membrane = (0, 0, 0)
             for pixel in range(start, stop):
-                if per_grid is None:
-                    steps = np.int64(values[pixel, channel])
-                else:
-                    rounded = np.floor(np.float64(values[pixel, channel]) * per_grid[channel] + 0.5)
-                    if not abs(rounded) <= LARGEST:
-                        sums[row, channel, TOO_LARGE_AT] += not np.isnan(rounded)
-                        continue
-                    steps = np.int64(rounded)
+                steps, counts, is_too_large = to_steps(values[pixel, channel], per_grid, channel)
+                if not counts:
+                    sums[row, channel, TOO_LARGE_AT] += is_too_large
+                    continue
                 high, low = steps >> LIMB_BITS, steps & _LIMB
                 middle = (low * low >> LIMB_BITS) + 2 * high * low
                 top = (middle >> LIMB_BITS) + high * high

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pipeline.algorithms.measuring import LARGEST, are_steps
+from pipeline.algorithms.measuring import per_grid_of, to_steps
 from pipeline.algorithms.sums import LIMB_BITS
 from pipeline.base.geometry import Box
 from pipeline.base.jit import jit
@@ -13,8 +13,7 @@ def sum_rows(
 ) -> np.ndarray:
     """Add up the values of a zone by row."""
     totals = np.zeros((rows.max(), len(grids), 4), np.int64)
-    per_grid = None if are_steps(values.dtype, grids) else 1 / np.array(grids)
-    _add(labels, rows, values, per_grid, place.start, inside, totals)
+    _add(labels, rows, values, per_grid_of(values.dtype, grids), place.start, inside, totals)
     return totals
 
 
@@ -28,7 +27,7 @@ def _add(
     inside: np.ndarray,
     totals: np.ndarray,
 ) -> None:
-    """Add up each run of one label in registers. `per_grid` is None for values that are steps already."""
+    """Add up each run of one label in registers."""
     one, width = np.uint64(1), np.uint64(inside.shape[2])
     for z, y in np.ndindex(inside.shape[:2]):
         line, samples = labels[start[0] + z, start[1] + y, start[2] :], values[start[0] + z, start[1] + y, start[2] :]
@@ -41,13 +40,9 @@ def _add(
                 count = lows = highs = np.int64(0)
                 own = totals[rows[label] - 1, channel]
                 for x in range(first, stop):
-                    if per_grid is None:
-                        steps = np.int64(samples[x, channel])
-                    else:
-                        rounded = np.floor(np.float64(samples[x, channel]) * per_grid[channel] + 0.5)
-                        if not abs(rounded) <= LARGEST:
-                            own[3] += not np.isnan(rounded)
-                            continue
-                        steps = np.int64(rounded)
+                    steps, counts, is_too_large = to_steps(samples[x, channel], per_grid, channel)
+                    if not counts:
+                        own[3] += is_too_large
+                        continue
                     count, lows, highs = count + 1, lows + (steps & 2**LIMB_BITS - 1), highs + (steps >> LIMB_BITS)
                 own[0], own[1], own[2] = own[0] + count, own[1] + lows, own[2] + highs
