@@ -1,4 +1,4 @@
-"""What can happen to the files and the input of a run that is not finished. The result is exact, or there is none."""
+"""What can happen to the files of a run that is not finished. The result is exact, or there is none."""
 
 import errno
 import functools
@@ -9,11 +9,8 @@ import logging
 import os
 import shutil
 import threading
-from contextlib import contextmanager
 
-import numpy as np
 import pytest
-import tifffile
 import zarr
 from distributed import LocalCluster
 
@@ -23,60 +20,13 @@ from pipeline.cli import main
 from pipeline.labels import connect as numbering
 from pipeline.labels.connect.roots import Reduction
 from pipeline.runs import image as image_run
-from pipeline.sources import fingerprints
 from pipeline.store.files import OutputWriter
 from pipeline.store.local import LocalStore
 from pipeline.tasks.sizing import Stripes
-from tests.support.images import patches
-from tests.support.runs import config_for, contents, save
+from tests.support.runs import config_for, contents
+from tests.support.unfinished import IMAGE, SETTINGS, before, config_in, stop
 
-IMAGE, OTHER = (patches(np.random.default_rng(seed), (48, 64), 3) for seed in (0, 1))
-SETTINGS = {"meanshift": {"spatial_radius": 2, "min_size": 5}, "compute": {"chunk": 16}}
 PART, SHARD = "regions.parquet/part-0000000.parquet", "regions.ome.zarr/0/c/0/0"
-
-
-def config_in(folder, output="out", **sections):
-    return config_for(folder / "a.tif", folder / output, **SETTINGS | sections)
-
-
-@pytest.fixture(scope="module")
-def expected(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("expected")
-    save(folder / "a.tif", IMAGE)
-    return contents(pipeline.run(config_in(folder)).path)
-
-
-@pytest.fixture
-def config(tmp_path):
-    tifffile.imwrite(tmp_path / "a.tif", IMAGE)
-    return config_in(tmp_path)
-
-
-@contextmanager
-def before(module, name, action):
-    """In the block, `action` is called with the arguments of each call of a function, just before that call."""
-    function = getattr(module, name)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(module, name, lambda *given, **named: (action(*given), function(*given, **named))[1])
-        yield
-
-
-def stop(config):
-    """Run until all the stages are done, and no further."""
-
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    with before(image_run, "check_outputs", interrupt), pytest.raises(KeyboardInterrupt):
-        pipeline.run(config)
-
-
-def rewrite(path, image):
-    """Other pixels in the same file, with its size and time."""
-    state = path.stat()
-    tifffile.imwrite(path, image)
-    os.utime(path, ns=(state.st_atime_ns, state.st_mtime_ns))
-    assert path.stat().st_size == state.st_size
 
 
 def spoil(path, how):
@@ -172,85 +122,6 @@ def test_a_late_task_on_an_external_cluster_puts_nothing_into_the_next_run(tmp_p
         result = pipeline.run(config_in(tmp_path, cluster=external), overwrite=True)
     assert ended.is_set()
     assert contents(result.path) == expected
-
-
-def test_an_input_that_is_rewritten_during_the_run_gives_no_result(tmp_path, config, expected):
-    def twice(_, __, index, *rest):
-        if index in (3, 8):  # in the end the file is as it was
-            rewrite(tmp_path / "a.tif", OTHER if index == 3 else IMAGE)
-
-    config["compute"]["threads"] = 1
-    with before(Reduction, "store", twice), pytest.raises(pipeline.UserError, match="changed during the run"):
-        pipeline.run(config)
-    assert not (tmp_path / "out" / "run.json").exists()
-    assert contents(pipeline.run(config).path) == expected
-
-
-def test_an_input_that_is_rewritten_with_its_size_and_time_is_noticed(tmp_path, config):
-    stop(config)
-    pipeline.run(config_in(tmp_path, "finished"))
-    changed = IMAGE.copy()
-    changed[20, 30, 1] ^= 1
-    rewrite(tmp_path / "a.tif", changed)
-    for output in ("out", "finished"):
-        with pytest.raises(pipeline.UserError, match=r"a\.tif has changed since"):
-            pipeline.run(config_in(tmp_path, output))
-
-
-def test_a_change_that_the_sample_misses_starts_the_run_again(tmp_path, config, expected, monkeypatch, caplog):
-    monkeypatch.setattr(fingerprints, "_sample", lambda files: [])
-    rewrite(tmp_path / "a.tif", OTHER)
-    stop(config)
-    rewrite(tmp_path / "a.tif", IMAGE)
-    assert contents(pipeline.run(config).path) == expected
-    assert "was written to after this run began" in caplog.text
-
-
-@pytest.mark.parametrize("has_regions", [True, False])
-def test_a_change_that_the_sample_misses_is_noticed_in_a_finished_run(tmp_path, config, monkeypatch, has_regions):
-    monkeypatch.setattr(fingerprints, "_sample", lambda files: [])
-    if not has_regions:
-        config["kmeans"] = {"clusters": 2}
-        del config["meanshift"]
-    summary = pipeline.run(config).summary
-    (tmp_path / "a.tif").chmod(0o600)
-    os.replace(shutil.copy2(tmp_path / "a.tif", tmp_path / "b.tif"), tmp_path / "a.tif")
-    assert pipeline.run(config).summary == summary
-
-    pipeline.run(config, overwrite=True)
-    changed = IMAGE.copy()
-    changed[20, 30, 1] ^= 1
-    rewrite(tmp_path / "a.tif", changed)
-    with pytest.raises(pipeline.UserError, match=r"a\.tif (has changed since|was written to)"):
-        pipeline.run(config)
-
-
-def test_regions_do_not_vouch_for_a_channel_that_only_cells_read(tmp_path, config, monkeypatch):
-    monkeypatch.setattr(fingerprints, "_sample", lambda files: [])
-    config["input"]["channels"] = [0]
-    config |= {"instances": {"of": {"above": 100}}, "cells": {"grow": 2, "within": {"channel": 1, "above": 50}}}
-    pipeline.run(config)
-    rewrite(tmp_path / "a.tif", IMAGE * np.uint8([1, 0, 1]))
-    with pytest.raises(pipeline.UserError, match="was written to"):
-        pipeline.run(config)
-
-
-def test_an_input_that_is_staged_again_as_a_copy_resumes(tmp_path, config):
-    stop(config)
-    os.replace(shutil.copy2(tmp_path / "a.tif", tmp_path / "b.tif"), tmp_path / "a.tif")
-    assert pipeline.run(config).summary["chunks"]["reused"] == 12
-
-
-def test_a_large_input_is_sampled_from_end_to_end(tmp_path, monkeypatch):
-    monkeypatch.setattr(fingerprints, "_BLOCK", 16)
-    path, found = tmp_path / "a.bin", set()
-    for changed in (None, 0, 50_000 - 8 * 16 - 200, 99_999):
-        data = np.zeros(100_000, np.uint8)
-        data[changed : None if changed is None else changed + 1000] = changed is not None
-        data.tofile(path)
-        os.utime(path, ns=(0, 0))
-        found.add(fingerprints.scan(str(path)).fingerprint)
-    assert len(found) == 4
 
 
 def test_a_layer_that_disagrees_with_its_table_gives_no_result(tmp_path, config, device, monkeypatch):
@@ -349,21 +220,6 @@ def test_a_web_server_that_fails_now_and_then_is_asked_again(tmp_path, expected,
         finally:
             server.shutdown()
     assert "503" in caplog.text
-
-
-def test_a_chunk_that_changes_on_a_web_server_is_noticed(tmp_path, on_threads):
-    store = zarr.create_array(tmp_path / "a.zarr", data=IMAGE, chunks=(24, 32, 3))
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        try:
-            config = config_for(f"http://127.0.0.1:{server.server_port}/a.zarr", tmp_path / "out", **SETTINGS)
-            assert pipeline.run(config).summary == pipeline.run(config).summary
-            store[:24, :32] = OTHER[:24, :32]
-            with pytest.raises(pipeline.UserError, match=r"a\.zarr has changed since"):
-                pipeline.run(config)
-        finally:
-            server.shutdown()
 
 
 def test_a_full_disk_names_the_file_and_says_how_to_go_on(tmp_path, config, expected, capsys):
