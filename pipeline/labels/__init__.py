@@ -23,10 +23,10 @@ from pipeline.labels.connect import Connected
 from pipeline.labels.connect.sums import distinct
 from pipeline.labels.paint import Painted, check_tally, copy_layer, paint_runs
 from pipeline.labels.runs import Lookup, OpenChunks, by_label, label_dtype, read_relabelled
-from pipeline.results.layers import INTERIM, REGIONS, Layer
+from pipeline.results.layers import REGIONS, Layer
 from pipeline.results.table import Table, read_part, write_part
 from pipeline.results.verify import Tally
-from pipeline.store.files import Manifest, StoredFile
+from pipeline.store.files import INTERIM, Manifest, StoredFile
 from pipeline.tasks import Step
 from pipeline.tasks.runner import StageRunner, TaskContext
 

@@ -27,13 +27,13 @@ from pipeline.labels.connect import SumsTable, connect
 from pipeline.labels.connect.roots import Reduction
 from pipeline.labels.paint import Painted
 from pipeline.labels.runs import Lookup, OpenChunks, by_label, read_painted, read_relabelled
-from pipeline.results.layers import CLASSES, CLUSTERS, INTERIM
+from pipeline.results.layers import CLASSES, CLUSTERS
 from pipeline.results.omezarr import LayerReader
 from pipeline.results.table import Table, read_part
 from pipeline.sources.image import Image
 from pipeline.sources.masks import within_bounds
 from pipeline.sources.survey import survey_values
-from pipeline.store.files import StoredFile
+from pipeline.store.files import INTERIM, StoredFile
 from pipeline.tasks import Setup, Step
 from pipeline.tasks.runner import StageRunner, TaskContext
 from pipeline.tasks.sizing import Stripes

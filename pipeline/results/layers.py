@@ -14,7 +14,6 @@ ZONES = "zones.csv"
 POSITIVE = "positive"  # the entry of run.json, and the layer of the rows in zones.csv, for the rules of `positive`
 NEIGHBOURS = "neighbours.parquet"  # the table of the cells that touch
 HIERARCHY = "hierarchy"  # the folder of the tables from which objects of any scale follow
-INTERIM = "interim"  # while a run goes on, the folder for tables that are not the result's
 
 Categories = list[tuple[int, str, int]]  # each one's value in its layer, its name, and its count of pixels
 

@@ -19,7 +19,7 @@ from pipeline.cluster.executor import Executor
 from pipeline.cluster.startup import warm_up
 from pipeline.config import Config
 from pipeline.results.folder import ResultFolder
-from pipeline.results.layers import INTERIM, REPORT, entry_of
+from pipeline.results.layers import REPORT, entry_of
 from pipeline.results.record import FORMAT, FeaturesRecord, RunRecord
 from pipeline.results.result import Result
 from pipeline.runs.describe import describe_device, describe_grid
@@ -27,7 +27,7 @@ from pipeline.runs.plan import as_it_runs, make_plan
 from pipeline.runs.reach import Reach
 from pipeline.sources import FileSource
 from pipeline.store.client import at_once
-from pipeline.store.files import StoredFile
+from pipeline.store.files import INTERIM, StoredFile
 from pipeline.tasks import Shared, Step, run_steps, with_repairs
 from pipeline.tasks.runner import Scratch, StageRunner, TaskContext
 from pipeline.tasks.sizing import reduction_budget

@@ -21,6 +21,8 @@ from pipeline.store.client import at_once
 from pipeline.store.local import atomic_path
 from pipeline.store.urls import Location
 
+INTERIM = "interim"  # while a run goes on, the folder for tables that are not the result's
+
 _KEY = "checksum"
 _SHORT = 5000  # bytes
 _READ_BYTES = 2**21
@@ -178,7 +180,8 @@ class OutputWriter:
         self._checksums[key] = checksum_of(data)
         if isinstance(self.store.path(), Path):
             self.store.put(key, data)
-            if memoryview(data).nbytes >= _LARGE:  # the last check then finds little to sync, which saves 11% at 4 Gpx
+            # The last check then finds little to sync, which saves 11% at 4 gigapixels.
+            if memoryview(data).nbytes >= _LARGE and not key.startswith(f"{INTERIM}/"):
                 _SYNCING.submit(self.store.sync, [key])
             return
         self._unsent[key] = bytes(data)

@@ -9,7 +9,7 @@ import io
 import itertools
 import json
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import imagecodecs
 import numpy as np
@@ -21,6 +21,25 @@ from pipeline.store.files import crc
 _LONGEST_HEADER = 2**26
 _HEAD = 2**15  # bytes that are read when a piece is opened
 _MOST_PACKED = 2**30  # bytes of an array; LZ4 takes no more than twice that
+_LEAST_NARROWED = 2**16  # bytes of an array in sections
+
+
+class _Rows(NamedTuple):
+    """An array in sections, as it is stored."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    widths: list[int] | None  # the bytes of each column, if it is narrowed
+    stored: np.ndarray
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "_Rows":
+        array = np.ascontiguousarray(array)
+        if array.dtype != np.int64 or array.nbytes < _LEAST_NARROWED:
+            return cls(array.dtype.str, array.shape, None, array)
+        from pipeline.store.narrowing import narrow  # `info` must not import numba
+
+        return cls(array.dtype.str, array.shape, *narrow(array.reshape(len(array), -1)))
 
 
 class Sections:
@@ -31,9 +50,9 @@ class Sections:
 
     def __init__(self, keys: np.ndarray, stops: np.ndarray, *arrays: np.ndarray) -> None:
         """Cut the arrays at `stops`, the row before which each key's section ends."""
-        self.arrays = [np.ascontiguousarray(array) for array in arrays]
+        self.arrays = list(map(_Rows.of, arrays))
         spans = list(itertools.pairwise([0, *stops.tolist()]))
-        checksums = (_running_checksums(array, spans) for array in self.arrays)
+        checksums = (_running_checksums(array.stored, spans) for array in self.arrays)
         self.index = np.column_stack([np.asarray(column, np.int64) for column in (keys, stops, *checksums)])
 
     @classmethod
@@ -57,15 +76,20 @@ def write_piece(
     """Write a piece. The arrays in `packed` are compressed. `facts` is a little JSON data."""
     blocks: list[tuple[Any, list[Any]]] = []
 
-    def add(array: np.ndarray, pack: bool = False, checked: bool = True) -> list[Any]:
+    def add(array: np.ndarray, pack: bool = False) -> list[Any]:
         block: Any = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         pack = pack and 0 < len(block) <= _MOST_PACKED
         block = imagecodecs.lz4_encode(block) if pack else block
-        blocks.append((block, [array.dtype.str, array.shape, 0, len(block), pack, crc(block) if checked else None]))
+        blocks.append((block, [array.dtype.str, array.shape, 0, len(block), pack, crc(block)]))
+        return blocks[-1][1]
+
+    def add_rows(rows: _Rows) -> list[Any]:
+        block = rows.stored.reshape(-1).view(np.uint8)
+        blocks.append((block, [rows.dtype, rows.shape, 0, len(block), rows.widths]))
         return blocks[-1][1]
 
     entries = {
-        name: [add(item.index), *(add(array, checked=False) for array in item.arrays)]
+        name: [add(item.index), *map(add_rows, item.arrays)]
         if isinstance(item, Sections)
         else [add(item, name in packed)]
         for name, item in arrays.items()
@@ -132,13 +156,17 @@ class Piece:
         index, found = self._index(name), []
         first, last = index[:, 0].searchsorted((start, stop)).tolist()
         before, after = (index[at - 1].tolist() if at else [0] * index.shape[1] for at in (first, max(first, last)))
-        for column, (dtype, shape, offset, size, *_) in list(enumerate(self._entries[name][1:], 2))[arrays]:
-            out, row_bytes = np.empty((after[1] - before[1], *shape[1:]), dtype), size // max(shape[0], 1)
-            raw = out.reshape(-1).view(np.uint8)
-            self._read(offset + before[1] * row_bytes, raw)
+        for column, (dtype, shape, offset, size, widths) in list(enumerate(self._entries[name][1:], 2))[arrays]:
+            count, row_bytes = after[1] - before[1], size // max(shape[0], 1)
+            stored = np.empty(count * row_bytes + 7, np.uint8)
+            self._read(offset + before[1] * row_bytes, raw := stored[:-7])
             if crc(raw, before[column]) != after[column]:
                 raise DamagedError(self.path)
-            found.append(out)
+            if widths:
+                from pipeline.store.narrowing import widen
+
+                raw = widen(stored, widths)
+            found.append(raw.view(dtype).reshape(count, *shape[1:]))
         return found
 
     def verify(self) -> None:

@@ -29,7 +29,7 @@ from pipeline.store.urls import Location, Url, is_within
 from pipeline.tasks.sizing import REDUCTION_BYTES
 
 _PER_FOLDER = 1024  # files; shared filesystems slow down in larger folders
-_PIECE_FORMAT = 2  # raise it when what a task leaves changes, so that a resumed run takes no piece of older code
+_PIECE_FORMAT = 3  # raise it when what a task leaves changes, so that a resumed run takes no piece of older code
 Value = TypeVar("Value")
 
 _room = threading.Condition()

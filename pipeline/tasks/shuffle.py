@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.store.pieces import Arrays, Piece, Sections
+from pipeline.store.pieces import Arrays, Sections
 from pipeline.tasks.runner import StageRunner, Task, TaskContext
 
-Addressed = Sequence[np.ndarray]  # each row's target, and then arrays of int64 with those rows
+Addressed = Sequence[np.ndarray]  # each row's target, and then arrays of integers with those rows
 
 
 @dataclass(frozen=True)
@@ -38,22 +38,22 @@ class Shuffle:
     def send(
         self, context: TaskContext, index: int, rows: Mapping[str, Addressed], kept: Arrays | None = None, **facts: Any
     ) -> None:
-        """Leave a task's piece, with some kinds of rows by name. The piece also holds the arrays in `kept`."""
-        arrays, targets = {}, set()
-        for name, (addresses, *wide) in rows.items():
-            columns = list(map(_narrow, wide))
+        """Leave a task's piece, with some kinds of rows by name. The piece also holds `kept`, compressed."""
+        arrays, targets, kept = {}, set(), kept or {}
+        for name, (addresses, *given) in rows.items():
+            columns = [np.asarray(column, np.int64) for column in given]
             if (addresses[1:] < addresses[:-1]).any():
                 keys = addresses.astype(np.min_scalar_type(addresses.max()))  # short ones get a radix sort
                 order = np.argsort(keys, kind="stable")
                 addresses, columns = addresses[order], [column.take(order, axis=0) for column in columns]
             arrays[name] = Sections.grouped(addresses, *columns)
             targets |= set(arrays[name].index[:, 0].tolist())
-        context.scratch.write(self.key, index, {**arrays, **(kept or {})}, targets=sorted(targets), **facts)
+        context.scratch.write(self.key, index, {**arrays, **kept}, kept, targets=sorted(targets), **facts)
 
     def receive(self, context: TaskContext, name: str, target: int) -> Iterator[list[np.ndarray]]:
         """From each sender in turn, the arrays of the rows for a target."""
         (senders,) = context.scratch.open(self._senders).rows("senders", target, target + 1)
-        return (_widen(context.scratch.open(self.key, sender), name, target) for sender in senders.tolist())
+        return (context.scratch.open(self.key, sender).rows(name, target, target + 1) for sender in senders.tolist())
 
     def gather(self, context: TaskContext, name: str, target: int, width: int) -> np.ndarray:
         """All rows for a target, where they are one array of so many columns."""
@@ -74,11 +74,3 @@ class Shuffle:
         addresses = np.array([target for each in targets for target in each], np.int64)
         order = np.argsort(addresses, kind="stable")
         context.scratch.write(self._senders, 0, {"senders": Sections.grouped(addresses[order], senders[order])})
-
-
-def _narrow(array: np.ndarray) -> np.ndarray:
-    return array.astype(np.int32) if array.min(initial=0) >= -(2**31) and array.max(initial=0) < 2**31 else array
-
-
-def _widen(piece: Piece, name: str, target: int) -> list[np.ndarray]:
-    return [array.astype(np.int64, copy=False) for array in piece.rows(name, target, target + 1)]

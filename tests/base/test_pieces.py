@@ -42,3 +42,16 @@ def test_a_writer_does_not_bring_back_the_folder_of_its_run(tmp_path):
     with pytest.raises(FileNotFoundError):
         write_piece(LocalStore(tmp_path / "gone"), "a/0", "ours", {})
     assert not list(tmp_path.iterdir())
+
+
+def test_rows_of_int64_take_only_the_bytes_that_each_column_needs(tmp_path):
+    limits = [(-(2 ** (8 * width - 1)), 2 ** (8 * width - 1) - 1) for width in range(1, 9)]
+    ends = [*limits, *((low - 1, 0) for low, _ in limits[:-1]), *((0, high + 1) for _, high in limits[:-1]), (0, 0)]
+    rng, keys = np.random.default_rng(0), np.arange(9000) // 1000
+    rows = np.column_stack([[*each, *rng.integers(*each, len(keys) - 2, endpoint=True)] for each in ends])
+    write_piece(LocalStore(tmp_path), "0", "ours", {"rows": Sections.grouped(keys, keys, rows.reshape(-1, 1, 23))})
+    assert (tmp_path / "0").stat().st_size // len(keys) == 1 + 36 + 35 + 35 + 1
+    piece = Piece(LocalStore(tmp_path), "0", "ours")
+    for start, stop in ((0, 9), (3, 4), (8, 20), (4, 4)):
+        found, wanted = piece.rows("rows", start, stop), (start <= keys) & (keys < stop)
+        assert np.array_equal(found[0], keys[wanted]) and np.array_equal(found[1][:, 0], rows[wanted])
