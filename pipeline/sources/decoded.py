@@ -6,13 +6,11 @@ and the next takes it away. No chunk waits for that: a tile that is absent or da
 
 import copy
 import dataclasses
-import itertools
 import math
 import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,7 +19,7 @@ import numpy as np
 from pipeline.base.errors import DamagedError, UserError
 from pipeline.base.geometry import Box, Vec
 from pipeline.sources.image import Image
-from pipeline.sources.raster import HOST, Destination, Raster, overlaps
+from pipeline.sources.raster import HOST, Destination, Raster, overlapping
 from pipeline.sources.readers.assemble import by_tiles
 from pipeline.store import Store, holds
 from pipeline.store.local import LocalStore
@@ -79,8 +77,8 @@ class _Blocks:
             return raster.read(selection, into)  # most of what it decodes is wanted
         out = into.host_array(shape, raster.dtype)
         present = None
-        for block, in_block, in_out in _overlapping(selection, self._block):
-            for tile, in_tile, target in _overlapping(in_block, self._tile):
+        for block, in_block, in_out in overlapping(selection, self._block):
+            for tile, in_tile, target in overlapping(in_block, self._tile):
                 values, stored_present = self._read_tile(block, tile)
                 out[in_out][target] = values[in_tile]
                 if stored_present is not None:
@@ -126,21 +124,13 @@ class _Blocks:
         sides = zip(block, self._block, self._raster.shape, strict=True)
         box = tuple(slice(at * side, min((at + 1) * side, length)) for at, side, length in sides)
         decoded = dict(zip(("values", "present"), self._raster.read(box, HOST), strict=True))
-        tiles = _overlapping([slice(0, span.stop - span.start) for span in box], self._tile)
+        tiles = overlapping([slice(0, span.stop - span.start) for span in box], self._tile)
         return {
             f"{name} {tile}": array[place]
             for tile, _, place in tiles
             for name, array in decoded.items()
             if array is not None
         }
-
-
-def _overlapping(box: Sequence[slice], sides: list[int]) -> Iterator[tuple[_Position, tuple, tuple]]:
-    """Yield the position of each tile that a box meets, and their overlap within the tile and within the box."""
-    spans = (overlaps(span.start, span.stop, side) for span, side in zip(box, sides, strict=True))
-    for along_axes in itertools.product(*spans):
-        position, in_tile, in_box = zip(*along_axes, strict=True)
-        yield position, in_tile, in_box
 
 
 def sharing_tiles(image: Image, core: Box, halo: Vec, store: Store, folder: str) -> Image:

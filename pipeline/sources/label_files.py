@@ -13,6 +13,7 @@ from pipeline.sources import FileSource, Source
 from pipeline.sources.fingerprints import fingerprint
 from pipeline.sources.image import Image
 from pipeline.sources.masks.overlay import Overlay
+from pipeline.sources.raster import HOST, Destination
 from pipeline.sources.shapes import is_qupath_object, is_shapes, read_features
 
 _OPENING = threading.Lock()
@@ -24,7 +25,7 @@ class Ids(Protocol):
     dtype: np.dtype  # int64, or uint64 where the file's own type is that
     warnings: list[str]
 
-    def read(self, box: Box) -> np.ndarray:
+    def read(self, box: Box, into: Destination = HOST) -> np.ndarray:
         """Read the id of each (z, y, x) pixel in a box of the image's crop, with 0 for none. No mask applies."""
 
 
@@ -60,8 +61,8 @@ class _ImageIds:
         self.warnings = self._overlay.check_fits_closely()
         self.dtype = np.dtype(np.uint64 if self._overlay.source.dtype == np.uint64 else np.int64)
 
-    def read(self, box: Box) -> np.ndarray:
-        values = self._overlay.read(box)
+    def read(self, box: Box, into: Destination = HOST) -> np.ndarray:
+        values = self._overlay.read(box, into)
         if values.dtype.kind == "u":  # widening them would take longer than decoding did
             return values
         is_wrong = values < 0
@@ -95,7 +96,7 @@ class _ShapeIds:
         self._shapes = shapes.select(~is_parent)
         self._ids = np.append(0, np.array(features.numbers, np.int64)[places][~is_parent])
 
-    def read(self, box: Box) -> np.ndarray:
+    def read(self, box: Box, into: Destination = HOST) -> np.ndarray:
         return self._ids[self._shapes.rasterize(box, smallest_wins=True)]
 
 

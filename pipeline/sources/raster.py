@@ -1,7 +1,8 @@
 """`Raster`, which every reader returns: its axes, its nodata, and helpers for writing a reader."""
 
+import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from types import SimpleNamespace
@@ -164,6 +165,14 @@ def overlaps(start: int, stop: int, length: int) -> list[tuple[int, slice, slice
         low, high = max(start, piece * length), min(stop, (piece + 1) * length)
         found.append((piece, slice(low - piece * length, high - piece * length), slice(low - start, high - start)))
     return found
+
+
+def overlapping(box: Sequence[slice], sides: Sequence[int]) -> Iterator[tuple[tuple[int, ...], tuple, tuple]]:
+    """Yield the position of each tile that a box meets, and their overlap within the tile and within the box."""
+    spans = (overlaps(span.start, span.stop, side) for span, side in zip(box, sides, strict=True))
+    for along_axes in itertools.product(*spans):
+        position, in_tile, in_box = zip(*along_axes, strict=True)
+        yield position, in_tile, in_box
 
 
 def array_raster(name: str, array: Any, axes: str, fetch: Callable[[Any], Any] = np.asanyarray, **facts: Any) -> Raster:

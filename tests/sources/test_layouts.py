@@ -13,6 +13,8 @@ import pipeline
 from pipeline.base.errors import UserError
 from pipeline.config.base import expand, stem
 from pipeline.sources.placement.units import real_unit
+from pipeline.sources.raster import HOST
+from pipeline.sources.readers import open_raster
 from tests.sources import writers
 from tests.sources.cases import GRID, RGB, run
 from tests.support.runs import config_for
@@ -192,6 +194,24 @@ def test_ome_zarr_with_other_names_of_axes_and_in_inches(tmp_path):
     group.attrs["multiscales"] = json.loads(json.dumps(group.attrs["multiscales"]).replace("micrometer", "inch"))
     assert image_of(tmp_path / "a").info.pixel_size == pytest.approx((50.8, 25.4))
     assert np.array_equal(plane_of(tmp_path / "a"), GREY[:20])
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2", "u8", "f4"])
+def test_zstandard_shards_give_the_windows_of_zarr_python_and_their_damage_is_named(tmp_path, dtype):
+    rng = np.random.default_rng(0)
+    pixels = rng.integers(0, 99, (3, 70, 90)).astype(dtype)
+    pixels[:, :32, :64] = pixels[1, 48:64, 16:32] = 7  # a shard and a tile that are not stored
+    write_omezarr(tmp_path / "a", [pixels], "zyx", chunks=(1, 16, 16), shards=(2, 32, 64), fill_value=7)
+    raster = open_raster(str(tmp_path / "a"))
+    for _ in range(20):
+        window = tuple(slice(*np.sort(rng.choice(length + 1, 2, replace=False))) for length in pixels.shape)
+        assert np.array_equal(raster.read(window, HOST)[0], pixels[window])
+    shard = tmp_path / "a/0/c/0/1/0"
+    stored = shard.read_bytes()
+    for damaged in (stored[:-1], stored[:9], stored[:-12] + b"\1" + stored[-11:], bytes(4) + stored[4:]):
+        shard.write_bytes(damaged)
+        with pytest.raises(UserError, match="cannot be read"):
+            raster.read(tuple(map(slice, (0, 0, 0), pixels.shape)), HOST)
 
 
 def test_shards_on_a_server_that_ignores_ranges_are_refused_by_that_cause(tmp_path, server):

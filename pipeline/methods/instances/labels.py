@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from pipeline.backends import get_backend
 from pipeline.base.geometry import Box
 from pipeline.base.redaction import logger_for
 from pipeline.labels.measure import MeasureSpec
@@ -30,4 +31,4 @@ def steps(setup: Setup, sizes: Sizes) -> list[Step]:
 
 
 def _read(context: TaskContext, box: Box, file: LabelFile) -> np.ndarray:
-    return file.open(context.source).read(box)
+    return file.open(context.source).read(box, get_backend(context.device))

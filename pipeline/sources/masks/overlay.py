@@ -18,7 +18,7 @@ from pipeline.config.units import MICROMETRES
 from pipeline.sources.decoded import decoded_once
 from pipeline.sources.image import Image
 from pipeline.sources.paths import open_binary
-from pipeline.sources.raster import Raster
+from pipeline.sources.raster import HOST, Destination, Raster
 from pipeline.sources.readers import open_raster
 from pipeline.store.urls import Location, location
 
@@ -59,9 +59,9 @@ class Overlay:
         self._image = image
         self._axes = _stated_place(path, self.source, image) or _stretched(self.source, image)
 
-    def read(self, box: Box) -> np.ndarray:
+    def read(self, box: Box, into: Destination = HOST) -> np.ndarray:
         """Read the overlay's value at the centre of each (z, y, x) pixel in a box of the image's crop."""
-        return self._sample(box.shift(self._image.crop.start), self._label, self.source.dtype)
+        return self._sample(box.shift(self._image.crop.start), self._label, self.source.dtype, into)
 
     def cover(self, box: Box) -> np.ndarray:
         """Find where any channel is not 0, in a box of the uncropped image."""
@@ -91,7 +91,9 @@ class Overlay:
             raise UserError(f"{self.source.raster.name} is in colour: a label image holds one number for each pixel")
         return values[..., 0]
 
-    def _sample(self, box: Box, flatten: Callable[[np.ndarray], np.ndarray], dtype: np.dtype) -> np.ndarray:
+    def _sample(
+        self, box: Box, flatten: Callable[[np.ndarray], np.ndarray], dtype: np.dtype, into: Destination = HOST
+    ) -> np.ndarray:
         out = np.zeros(box.shape, dtype)
         axes = self._axes
         under = [axis.under(span) for axis, span in zip(axes, box.slices, strict=True)]
@@ -101,7 +103,7 @@ class Overlay:
         pieces = Grid(covered.shape, vec(max(side // axis.ratio, 1) for side, axis in zip(longest, axes, strict=True)))
         for piece in (pieces.box(index).shift(covered.start) for index in range(len(pieces))):
             places = [at[span] for at, span in zip(under, piece.slices, strict=True)]
-            pixels = self.source.read(Box(vec(at[0] for at in places), vec(at[-1] + 1 for at in places)))
+            pixels = self.source.read(Box(vec(at[0] for at in places), vec(at[-1] + 1 for at in places)), into)
             values = flatten(
                 pixels.values if pixels.valid is None else np.where(pixels.valid[..., None], pixels.values, False)
             )

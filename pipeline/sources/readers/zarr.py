@@ -23,6 +23,7 @@ from pipeline.sources.readers.conventions import (
     step_and_edge,
     unit_length,
 )
+from pipeline.sources.readers.zarr_shards import with_own_reading
 from pipeline.store.bucket import store_at
 from pipeline.store.urls import in_bucket
 from pipeline.store.zarr_store import ZarrStore
@@ -119,7 +120,7 @@ def _multiscale(name: str, node: Any, image: dict[str, Any], level: int) -> Rast
     colours = [str(channel.get("color", "")).upper() for channel in channels]
     downsample = {axis: float(scale[a] / base[a]) for axis, a in spatial.items()}
     own = node.attrs.get("seamfree", {})  # what `convert` keeps of its source
-    return array_raster(
+    raster = array_raster(
         name,
         array,
         axes,
@@ -143,6 +144,7 @@ def _multiscale(name: str, node: Any, image: dict[str, Any], level: int) -> Rast
         translation={axis: float(translation[a] * ratio[axis]) for axis, a in spatial.items()},
         unit=unit,
     )
+    return with_own_reading(raster, array)
 
 
 def _axes(name: str, described: list[dict[str, Any]]) -> str:
