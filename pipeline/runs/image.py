@@ -53,10 +53,10 @@ def run_image(
     """
     if config.instances:  # their surveys need numba. Loading it as the workers start saves 6% of 4 gigapixels of cells
         warm_up()
+    staged, source = retry(as_it_runs, config, source, shared)
     hardware = executor.hardware(config.compute.device)
     log.info(describe_device(hardware))
     planning = time.perf_counter()
-    staged, source = retry(as_it_runs, config, source, shared)
     plan = retry(lambda: make_plan(staged, source.open(), hardware, shared, folder.resumed_chunk))
     is_new = not folder.resumed_chunk
     if not is_new:

@@ -28,7 +28,7 @@ from pipeline.store.pieces import Arrays, Piece, write_piece
 from pipeline.store.urls import Location, Url, is_within
 from pipeline.tasks.sizing import REDUCTION_BYTES
 
-_PER_FOLDER = 1024  # files; shared filesystems slow down in larger folders
+_PER_FOLDER = 256  # files; each task lists the folder of its piece
 _PIECE_FORMAT = 3  # raise it when what a task leaves changes, so that a resumed run takes no piece of older code
 Value = TypeVar("Value")
 

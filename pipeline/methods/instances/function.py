@@ -1,20 +1,20 @@
 """`instances.function`: the labels that the user's function gives overlapping tiles, joined by `algorithms.tiling`.
 
 1. function  each tile: the function's labels, as run lengths
-2. seams     each tile: the pairs of labels that join it to the next tiles
+2. seams     each few tiles: the pairs of labels that join them to the next tiles
 3. seams     one task: the group of each label that is in a pair
 4. each chunk then reads its pixels' groups as the ids of `instances_of_ids`
 """
 
 import math
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
 from pipeline.algorithms.run_lengths import RunLengths
 from pipeline.algorithms.tiling import Tiling, count_labels, is_kept, join_labels, matching_labels, paste_tile
 from pipeline.base.errors import UserError
-from pipeline.base.geometry import Box, vec
+from pipeline.base.geometry import Box, ceil_div, vec
 from pipeline.base.limits import MAX_CHUNKS, MAX_WINDOW
 from pipeline.config.instances import InstancesConfig
 from pipeline.labels import LabelSet
@@ -33,6 +33,7 @@ from pipeline.tasks.sizing import Cost
 _TILES = "function"
 _PAIRS = "function.pairs"
 _GROUPS = "function.groups"
+_TOGETHER = 16  # tiles in a task of the seams, which takes little longer for one tile than it takes to send
 _BYTES_PER_PAIR = 250  # while they are grouped
 
 
@@ -67,9 +68,10 @@ def _tiling(config: InstancesConfig, image: ImageInfo) -> Tiling:
 def _find(runner: StageRunner, setup: Setup, tiling: Tiling, spec: MeasureSpec, sizes: Sizes) -> LabelSet:
     task = partial(_label_tile, tiling=tiling, function=UserFunction.prepare(runner, setup.config))
     runner.complete(_TILES, task, len(tiling), lambda index: tiling.core(index).size)
-    paired = runner.complete("seams", partial(_find_pairs, tiling=tiling), len(tiling), key=_PAIRS).facts
+    task = partial(_find_pairs, tiling=tiling)
+    paired = runner.complete("seams", task, ceil_div(len(tiling), _TOGETHER), key=_PAIRS).facts
     counts = np.array([facts["pairs"] for facts in paired])
-    task = partial(_group, tiling=tiling, tiles=np.flatnonzero(counts))
+    task = partial(_group, tiling=tiling, pieces=np.flatnonzero(counts))
     runner.complete("seams", task, 1, key=_GROUPS, task_bytes=_BYTES_PER_PAIR * int(counts.sum()))
     return instances_of_ids(runner, partial(_read, tiling=tiling), spec, sizes)
 
@@ -98,31 +100,35 @@ def _label_tile(context: TaskContext, index: int, tiling: Tiling, function: User
     return context.scratch.write(_TILES, index, arrays, packed=arrays)
 
 
-def _labels_in(tile: Piece, box: Box) -> np.ndarray:
-    """Decode a box of a tile's labels, which is given in the tile's own coordinates."""
-    return RunLengths(tile["starts"], tile["values"]).read(box)
+def _runs_of(tile: Piece) -> RunLengths:
+    return RunLengths(tile["starts"], tile["values"])
 
 
-def _find_pairs(context: TaskContext, index: int, tiling: Tiling) -> None:
-    """A task: the pairs of labels that join a tile to the next ones, as `join_labels` takes them."""
+def _find_pairs(context: TaskContext, number: int, tiling: Tiling) -> None:
+    """A task: the pairs of labels that join some tiles to the next ones, as `join_labels` takes them."""
+
+    @lru_cache(maxsize=4)
+    def read(index: int) -> tuple[RunLengths, np.ndarray] | None:
+        tile = context.scratch.open(_TILES, index)
+        return (_runs_of(tile), tile["sizes"]) if "sizes" in tile else None
+
     found = [np.empty((0, 2, 3), np.int64)]
-    own = context.scratch.open(_TILES, index)
-    for following in tiling.following(index) if "sizes" in own else ():
-        tiles = {index: own, following: context.scratch.open(_TILES, following)}
-        if "sizes" in tiles[following]:
-            overlap = tiling.box(index) & tiling.box(following)
-            pairs = matching_labels(*(_labels_in(tile, overlap.within(tiling.box(at))) for at, tile in tiles.items()))
-            ends = [
-                np.column_stack([labels + at * tiling.ids_per_tile, tile["sizes"][labels]])
-                for labels, (at, tile) in zip(pairs.T, tiles.items(), strict=True)
-            ]
-            found.append(np.stack(ends, axis=1))
-    context.scratch.write(_PAIRS, index, {"ends": np.concatenate(found)}, pairs=sum(map(len, found)))
+    for index in range(len(tiling))[number * _TOGETHER :][:_TOGETHER]:
+        for following in tiling.following(index):
+            if (own := read(index)) and (other := read(following)):
+                tiles, overlap = {index: own, following: other}, tiling.box(index) & tiling.box(following)
+                pairs = matching_labels(*(runs.read(overlap.within(tiling.box(at))) for at, (runs, _) in tiles.items()))
+                ends = [
+                    np.column_stack([labels + at * tiling.ids_per_tile, sizes[labels]])
+                    for labels, (at, (_, sizes)) in zip(pairs.T, tiles.items(), strict=True)
+                ]
+                found.append(np.stack(ends, axis=1))
+    context.scratch.write(_PAIRS, number, {"ends": np.concatenate(found)}, pairs=sum(map(len, found)))
 
 
-def _group(context: TaskContext, _: int, tiling: Tiling, tiles: np.ndarray) -> None:
+def _group(context: TaskContext, _: int, tiling: Tiling, pieces: np.ndarray) -> None:
     """A task: by tile, the labels that are joined and the ids of their groups."""
-    ends = [context.scratch.open(_PAIRS, index)["ends"] for index in tiles.tolist()]
+    ends = [context.scratch.open(_PAIRS, index)["ends"] for index in pieces.tolist()]
     ids, groups = join_labels(np.concatenate([np.empty((0, 2, 3), np.int64), *ends]))
     owners, labels = np.divmod(ids, tiling.ids_per_tile)
     context.scratch.write(_GROUPS, 0, {"groups": Sections.grouped(owners, labels, groups)})
@@ -143,6 +149,6 @@ def _read(context: TaskContext, box: Box, tiling: Tiling) -> np.ndarray:
         ids[joined] = their_ids
 
         met = tiling.box(index) & box
-        labels, core = _labels_in(tile, met.within(tiling.box(index))), tiling.core(index).within(met)
+        labels, core = _runs_of(tile).read(met.within(tiling.box(index))), tiling.core(index).within(met)
         paste_tile(labels, ids, alone, core.start, core.stop, met.within(box).start, out)
     return out
