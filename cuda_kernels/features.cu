@@ -32,13 +32,14 @@ FUNCTION void convert(GLOBAL const PIXEL* pixel, GLOBAL const Table* tables, i64
 }
 #endif
 
-// `bounds` gathers the lowest and the highest feature. `valid` is read only if `any_masked`.
+// `bounds` gathers the lowest feature, the highest, and the lowest of channel 0.
+// `valid` is read only if `any_masked`.
 KERNEL make_features(GLOBAL const PIXEL* RESTRICT pixels, GLOBAL const u8* RESTRICT valid, int any_masked, int count,
                      GLOBAL const Table* RESTRICT tables, i64 gain, GLOBAL int* RESTRICT features, GLOBAL int* bounds) {
-    SHARED int group_bounds[2];
-    if (THREAD == 0) group_bounds[0] = CLAMP, group_bounds[1] = -CLAMP;
+    SHARED int group_bounds[3];
+    if (THREAD == 0) group_bounds[0] = group_bounds[2] = CLAMP, group_bounds[1] = -CLAMP;
     BARRIER();
-    int lowest = CLAMP, highest = -CLAMP;
+    int lowest = CLAMP, highest = -CLAMP, first_lowest = CLAMP;
     for (int p = ITEM; p < count; p += GROUPS * THREADS) {
         int feature[CHANNELS];
         if (any_masked && !valid[p]) {
@@ -46,14 +47,17 @@ KERNEL make_features(GLOBAL const PIXEL* RESTRICT pixels, GLOBAL const u8* RESTR
         } else {
             convert(pixels + (i64)p * CHANNELS, tables, gain, feature);
             for (int c = 0; c < CHANNELS; c++) lowest = min(lowest, feature[c]), highest = max(highest, feature[c]);
+            first_lowest = min(first_lowest, feature[0]);
         }
         for (int c = 0; c < CHANNELS; c++) features[(i64)c * count + p] = feature[c];
     }
     ATOMIC_MIN(&group_bounds[0], lowest);
     ATOMIC_MAX(&group_bounds[1], highest);
+    ATOMIC_MIN(&group_bounds[2], first_lowest);
     BARRIER();
     if (THREAD == 0) {
         ATOMIC_MIN(&bounds[0], group_bounds[0]);
         ATOMIC_MAX(&bounds[1], group_bounds[1]);
+        ATOMIC_MIN(&bounds[2], group_bounds[2]);
     }
 }

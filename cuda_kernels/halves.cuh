@@ -51,15 +51,17 @@ FUNCTION float low_half(Halves both) {
 // Each rounds once. A comparison gives 1 or 0, and ignores its third argument.
 HALVES_FUNCTION(multiply_add, "fma.rn.f16x2 %0, %1, %2, %3;", a * b + c)
 HALVES_FUNCTION(multiply_subtract, "{ .reg .b32 n; neg.f16x2 n, %1; fma.rn.f16x2 %0, n, %2, %3; }", c - a * b)
+HALVES_FUNCTION(multiply_subtract_clamped, "{ .reg .b32 n; neg.f16x2 n, %1; fma.rn.sat.f16x2 %0, n, %2, %3; }",
+                clamp(c - a * b, 0.0f, 1.0f))
 HALVES_FUNCTION(is_less, "set.lt.f16x2.f16x2 %0, %1, %2;", a < b)
 HALVES_FUNCTION(is_smaller, "{ .reg .b32 m; abs.f16x2 m, %1; set.lt.f16x2.f16x2 %0, m, %2; }", fabs(a) < b)
 
-// `sum` plus both halves of a word, taken as integers.
-FUNCTION int add_both(u32 word, int sum) {
+// `sum` plus both halves of a word, taken as integers, times a factor under 256.
+FUNCTION int add_both(u32 word, u32 factor, int sum) {
 #ifdef HAS_PTX
-    asm("dp2a.lo.u32.u32 %0, %1, 0x0101, %0;" : "+r"(sum) : "r"(word));
+    asm("dp2a.lo.u32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(word), "r"(0x0101 * factor));
     return sum;
 #else
-    return sum + (word & 0xffff) + (word >> 16);
+    return sum + ((word & 0xffff) + (word >> 16)) * factor;
 #endif
 }

@@ -11,7 +11,11 @@
 #define ROW_CELLS (HELD_X / CELL_X)
 #define CELLS (HELD_Z * HELD_Y * ROW_CELLS)
 #define STRIDE (AXES == 3 ? HELD_Y * ROW_CELLS : ROW_CELLS)  // along a line
-#define HALF_LENGTHS ((AXES == 3 ? RADIUS_Y + 1 : 1) * (RADIUS_X + 1))
+
+// In 3-D the table of reaches is laid out as the half lengths are. In 2-D it has room to span a whole window, from
+// LEFTMOST before the centre, and so needs no absolute value and no limit.
+#define LEFTMOST (RADIUS_X + SUBPIXELS)
+#define REACHES (AXES == 3 ? (RADIUS_Y + 1) * (RADIUS_X + 1) : SUBPIXELS * (CELL_X * COLUMNS + 1) + 1)
 
 // Half a line's length, in 1/16 pixel.
 #if LINE < 32
@@ -46,10 +50,14 @@ FUNCTION Line line_for(u32 turn, Vec corner) {
     return line;
 }
 
+// The half length that an entry in the table of reaches stands for.
+FUNCTION int half_length_for(int entry) { return AXES == 3 ? entry : min(magnitude(entry - LEFTMOST), RADIUS_X); }
+
 // The reach of the line of pixels that is so far from the centre's own pixel.
 FUNCTION u32 reach_at(LOCAL const Reach* reaches, const Centre* centre, int y, int x) {
+    if (AXES == 2) return reaches[SUBPIXELS * x - centre->at.x + LEFTMOST];
     const int across = min(magnitude(SUBPIXELS * x - centre->at.x), RADIUS_X);
-    return reaches[across + (AXES == 3 ? (RADIUS_X + 1) * min(magnitude(SUBPIXELS * y - centre->at.y), RADIUS_Y) : 0)];
+    return reaches[across + (RADIUS_X + 1) * min(magnitude(SUBPIXELS * y - centre->at.y), RADIUS_Y)];
 }
 
 // The centre's place along the lines of its window, in 1/16 pixel.

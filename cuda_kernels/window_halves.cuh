@@ -1,5 +1,8 @@
 // The cells of filter_tiled.cu as 16-bit floats, and the sums of a window of them. An instruction takes two pixels.
-// There are at most three channels. Features minus the bias lie within 2048 of 0, and are held in range radii.
+// There are at most three channels. Features minus the bias lie within 2048 of 0.
+//
+// With APART, those of channel 0 are at least a range radius, as for L*u*v* they usually are. A pixel outside the
+// window is then put out of range by leaving its centre unsubtracted, which saves one instruction in twelve.
 //
 // The sums are those of the integer rule. Up to 2048 steps, a 16-bit float is exact, which covers the features, their
 // differences within range, and the sums over 15 pixels. Squared distances reach 4096, so odd ones are rounded, to a
@@ -10,7 +13,9 @@
 
 #define PLANES 1
 #define WORDS (CHANNELS == 3 ? 4 : CHANNELS)  // one load takes a cell
-#define HOLE 256.0f                           // the features of a masked pixel
+#define UNIT (APART ? 1 : RANGE_STEPS)        // the steps in which features are held
+#define HOLE 16384                            // the features of a masked pixel
+#define SQUARED_RANGE TWICE(0x6c00)           // 4096
 #define STRETCHES ((LINE + 14) / 15)          // of a line, each summed on its own
 #define STRETCH ((LINE + STRETCHES - 1) / STRETCHES)
 #define TALLY_BITS 7  // a stretch's tally is its count of pixels shifted by this, plus the sum of their places
@@ -27,7 +32,7 @@ FUNCTION void fill_cell(LOCAL Cell* cell, GLOBAL const int* features, i64 size, 
         float pair[2];
 #pragma unroll
         for (int x = 0; x < 2; x++)
-            pair[x] = sources[x] < 0 ? HOLE : (features[c * size + sources[x]] - bias) * (1.0f / RANGE_STEPS);
+            pair[x] = (sources[x] < 0 ? HOLE : features[c * size + sources[x]] - bias) * (1.0f / UNIT);
         filled.words[c] = halves_of(pair[0], pair[1]);
     }
     *cell = filled;
@@ -37,8 +42,8 @@ FUNCTION void fill_cell(LOCAL Cell* cell, GLOBAL const int* features, i64 size, 
 FUNCTION bool read_pixel(LOCAL const Cell* tile, int pixel, int* features) {
     const Cell cell = tile[pixel / 2];
 #pragma unroll
-    for (int c = 0; c < CHANNELS; c++) features[c] = (int)(low_half(cell.words[c] >> pixel % 2 * 16) * RANGE_STEPS);
-    return features[0] != (int)HOLE * RANGE_STEPS;
+    for (int c = 0; c < CHANNELS; c++) features[c] = (int)(low_half(cell.words[c] >> pixel % 2 * 16) * UNIT);
+    return features[0] != HOLE;
 }
 
 // Which pixels at a place of their lines lie between two ends. All are counted from a pixel before the line's first.
@@ -51,13 +56,14 @@ FUNCTION Halves lies_between(int place, u32 starts, u32 stops) {
 
 // Add those pixels of a cell to the sums that are `inside` the window and in range.
 FUNCTION void add_cell(Cell cell, const Halves* centre, Halves inside, int place, Halves* totals, Halves* tally) {
-    Halves differences[CHANNELS], room = inside;
+    Halves differences[CHANNELS], room = APART ? SQUARED_RANGE : inside, counts;
 #pragma unroll
     for (int c = 0; c < CHANNELS; c++) {
-        differences[c] = multiply_subtract(centre[c], ONES, cell.words[c]);
+        differences[c] = multiply_subtract(centre[c], APART && c == 0 ? inside : ONES, cell.words[c]);
+        if (APART) counts = multiply_subtract_clamped(differences[c], differences[c], room);
         room = multiply_subtract(differences[c], differences[c], room);
     }
-    const Halves counts = CHANNELS == 1 ? is_smaller(differences[0], inside, 0) : is_less(0, room, 0);
+    if (!APART) counts = CHANNELS == 1 ? is_smaller(differences[0], inside, 0) : is_less(0, room, 0);
 #pragma unroll
     for (int c = 0; c < CHANNELS; c++) totals[c] = multiply_add(differences[c], counts, totals[c]);
     *tally = multiply_add(counts, TWICE((1 << TALLY_BITS) + place), *tally);
@@ -68,7 +74,7 @@ FUNCTION void sum_window(LOCAL const Cell* tile, LOCAL const Reach* reaches, Vec
     Halves middle[CHANNELS];
 #pragma unroll
     for (int c = 0; c < CHANNELS; c++) {
-        const float feature = centre->feature[c] * (1.0f / RANGE_STEPS);
+        const float feature = centre->feature[c] * (1.0f / UNIT);
         middle[c] = halves_of(feature, feature), sums->feature[c] = -2 * ZERO_SUM * COLUMNS * ROWS * STRETCHES;
     }
     const Vec first = window_offset(pixel, centre);
@@ -92,15 +98,15 @@ FUNCTION void sum_window(LOCAL const Cell* tile, LOCAL const Reach* reaches, Vec
             }
 #pragma unroll
             for (int c = 0; c < CHANNELS; c++) {
-                const u32 steps = multiply_add(totals[c], TWICE(RANGE_STEPS), TWICE(ZERO_SUM));
-                sums->feature[c] = add_both(steps, sums->feature[c]);
+                const u32 steps = multiply_add(totals[c], TWICE(UNIT), TWICE(ZERO_SUM));
+                sums->feature[c] = add_both(steps, 1, sums->feature[c]);
             }
             const u32 found = tally >> TALLY_BITS & TWICE(0xffff >> TALLY_BITS);
-            const int both = add_both(found, 0);
-            counts += found, columns += both * line.column, rows += both * line.row;
-            places = add_both(tally - (found << TALLY_BITS), places + both * start);
+            counts += found, columns = add_both(found, line.column, columns), places = add_both(tally, 1, places);
+            if (ROWS > 1) rows = add_both(found, line.row, rows);
+            if (start) places = add_both(found, start, places);
         }
     }
-    sums->count = add_both(counts, 0);
+    sums->count = add_both(counts, 1, 0), places -= sums->count << TALLY_BITS;
     sums->at = offsets_of(first, sums->count, places, rows, 2 * columns + (counts >> 16));
 }

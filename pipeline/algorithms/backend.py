@@ -30,6 +30,7 @@ class Features:
     values: DeviceArray  # (channel, z, y, x) of int32; MASKED in channel 0 where a pixel is masked
     lowest: int  # the lowest feature, over all channels of the pixels that are not masked
     highest: int
+    first_lowest: int = 0  # the lowest of channel 0 alone, which only a GPU finds
 
 
 @dataclass(frozen=True)

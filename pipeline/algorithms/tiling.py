@@ -78,10 +78,12 @@ class Tiling:
 
 @jit
 def count_labels(labels: np.ndarray, count: int) -> np.ndarray:
-    """Count the pixels of the labels 0 up to `count`. `np.bincount` would keep the GIL from the user's function."""
+    """Count the pixels of the labels 1 up to `count`. `np.bincount` would keep the GIL from the user's function."""
     sizes = np.zeros(count, np.int64)
-    for label in labels.ravel():
-        sizes[label] += 1
+    for z, y in np.ndindex(labels.shape[:2]):
+        for label in labels[z, y]:
+            if label:
+                sizes[label] += 1
     return sizes
 
 

@@ -41,7 +41,7 @@ def compute_features(runtime: Runtime, pixels: Pixels, feature_map: FeatureMap) 
             "set compute.device to cpu"
         )
     tables = runtime.upload(_LUV_TABLES if is_luv else np.concatenate([feature_map.offsets, feature_map.gains]))
-    bounds = runtime.upload(np.array([CLAMP, -CLAMP], np.int32))
+    bounds = runtime.upload(np.array([CLAMP, -CLAMP, CLAMP], np.int32))
     window = on_device(runtime, pixels)
     values = window["pixels"]
     features = runtime.empty((channels, *shape), np.int32)
@@ -56,9 +56,9 @@ def compute_features(runtime: Runtime, pixels: Pixels, feature_map: FeatureMap) 
         features=features,
         bounds=bounds,
     )
-    lowest, highest = runtime.download(bounds).tolist()
+    lowest, highest, first_lowest = runtime.download(bounds).tolist()
     feature_map.check(lowest, highest)
-    return Features(values, features, lowest, highest)
+    return Features(values, features, lowest, highest, first_lowest)
 
 
 def compute_stain(runtime: Runtime, values: Buffer, stain: Stain) -> Buffer:

@@ -56,7 +56,10 @@ def filter_features(runtime: Runtime, features: Features, box: Box, meanshift: M
         sizes = {"threads": tiling.threads, "shared_bytes": tiling.shared_bytes}
         if tiling.pack_width == 2:
             headers = ["halves.cuh", "window_halves.cuh"]
-            bias = features.lowest + span // 2
+            bias = features.first_lowest - RANGE_STEPS
+            is_apart = channels > 1 and max(features.highest - bias, bias - features.lowest) <= HALVES_SPAN // 2
+            bias = bias if is_apart else features.lowest + span // 2
+            defines["APART"] = int(is_apart)
         else:
             headers = ["window_integers.cuh"]
             bias = features.lowest - RANGE_STEPS
@@ -64,7 +67,8 @@ def filter_features(runtime: Runtime, features: Features, box: Box, meanshift: M
         program = runtime.program(*files, **sizes, **defines, **tiling.defines)
         half_lengths = runtime.upload(meanshift.half_lengths(3 - meanshift.axes))
         items = len(Grid(box.shape, tiling.tile)) * tiling.threads
-        runtime.launch(program, "filter_tiled", items, **common, half_lengths=half_lengths, bias=bias)
+        own = {"bias": bias, "handovers": runtime.empty((items, 7 + channels), np.int32)}
+        runtime.launch(program, "filter_tiled", items, **common, half_lengths=half_lengths, **own)
     if tiling is None or spills:
         program = runtime.program("centre.cuh", "filter_general.cu", threads=128, **defines)
         half_lengths = runtime.upload(meanshift.half_lengths(2))
@@ -152,7 +156,8 @@ def _tiling(
         for a, (h, r, w) in enumerate(zip(halo, radii, window, strict=True))
     )
     pixel_bytes = 2 * channels if channels <= 2 else 8 * ceil_div(channels, 4)
-    table_bytes = (radii[2] + 1) * (radii[1] + 1 if axes == 3 else 1) * (1 if radii[3 - axes] <= _SHORT_RADIUS else 2)
+    reaches = (radii[1] + 1) * (radii[2] + 1) if axes == 3 else SUBPIXELS * (window[2] + 1) + 1
+    table_bytes = reaches * (1 if radii[3 - axes] <= _SHORT_RADIUS else 2)
 
     # Two groups on a processor hide each other's start and end, but only a large tile keeps its lanes busy.
     budgets = [min(shared_bytes, 228 * 1024) // groups - _RESERVED - table_bytes for groups in (2, 1)]

@@ -13,6 +13,7 @@ import numpy as np
 
 from pipeline.algorithms.run_lengths import RunLengths
 from pipeline.algorithms.tiling import Tiling, count_labels, is_kept, join_labels, matching_labels, paste_tile
+from pipeline.backends import get_backend
 from pipeline.base.errors import UserError
 from pipeline.base.geometry import Box, ceil_div, vec
 from pipeline.base.limits import MAX_CHUNKS, MAX_WINDOW
@@ -79,7 +80,7 @@ def _find(runner: StageRunner, setup: Setup, tiling: Tiling, spec: MeasureSpec, 
 def _label_tile(context: TaskContext, index: int, tiling: Tiling, function: UserFunction) -> None:
     """A task: one tile's labels, numbered from 1, with the pixels of each and those in the core."""
     box, image = tiling.box(index), context.image
-    pixels = context.source.open().read(box)
+    pixels = context.source.open().read(box, get_backend(context.device))
     if pixels.valid is not None and not pixels.valid.any():
         return context.scratch.write(_TILES, index, {})
     values = np.nan_to_num(pixels.values, posinf=0, neginf=0)  # a copy, which the function may change
@@ -94,8 +95,8 @@ def _label_tile(context: TaskContext, index: int, tiling: Tiling, function: User
     if len(present) == 1:
         return context.scratch.write(_TILES, index, {})
     runs = RunLengths(runs.starts, present.searchsorted(runs.values).astype(np.uint32))
-    boxes = Box.of(box.shape), tiling.core(index).within(box)
-    sizes = np.column_stack([count_labels(runs.read(each), len(present)) for each in boxes])
+    numbers, core = runs.read(Box.of(box.shape)), tiling.core(index).within(box)
+    sizes = np.column_stack([count_labels(each, len(present)) for each in (numbers, numbers[core.slices])])
     arrays = {"starts": runs.starts, "values": runs.values, "sizes": sizes}
     return context.scratch.write(_TILES, index, arrays, packed=arrays)
 
