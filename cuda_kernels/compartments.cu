@@ -1,33 +1,9 @@
 // Add up the values of each cell and its compartments, in the columns of algorithms/growth.py.
-// Constants: PIXEL (the type), ROUNDED (whether values go to a grid), STRETCH, LIMB_BITS, and those of the marks and columns.
-
-#define LIMB (((i64)1 << LIMB_BITS) - 1)
-#if ROUNDED
-typedef double Scale;
-#else
-typedef int Scale;
-#endif
-
-// Add a thread's totals to a row of sums, and clear them.
-FUNCTION void flush(i64* totals, GLOBAL i64* row) {
-#pragma unroll
-    for (int column = 0; column < CELL_WIDTH; column++) {
-        if (totals[column]) ATOMIC_ADD64(row + column, totals[column]);
-        totals[column] = 0;
-    }
-}
+// Constants: those of rounding.cuh, STRETCH, and those of the marks and columns.
 
 FUNCTION void add_marked(PIXEL pixel, Scale per_grid, u32 mark, i64* totals) {
-#if ROUNDED
-    const double steps = floor(MULTIPLY64((double)pixel, per_grid) + 0.5);
-    if (!(fabs(steps) <= (double)((i64)1 << (2 * LIMB_BITS - 1)))) {
-        totals[TOO_LARGE_AT] += steps == steps;  // NaN is no value at all
-        return;
-    }
-    const i64 value = (i64)steps;
-#else
-    const i64 value = pixel;
-#endif
+    i64 value;
+    if (!to_steps(pixel, per_grid, &value, totals + TOO_LARGE_AT)) return;
     const i64 high = value >> LIMB_BITS, low = value & LIMB;
     const i64 middle = ((low * low) >> LIMB_BITS) + 2 * high * low, top = (middle >> LIMB_BITS) + high * high;
     totals[0] += 1, totals[1] += low, totals[2] += high;
@@ -47,9 +23,10 @@ KERNEL sum_compartments(GLOBAL const u32* RESTRICT marks, int pixels, GLOBAL con
     for (int pixel = first; pixel < min(first + STRETCH, pixels); pixel++) {
         const u32 mark = marks[pixel];
         if (!mark) continue;
-        if (cell && mark >> MARK_BITS != cell) flush(totals, sums + ((i64)(cell - 1) * channels + channel) * CELL_WIDTH);
+        if (cell && mark >> MARK_BITS != cell)
+            flush(totals, CELL_WIDTH, sums + ((i64)(cell - 1) * channels + channel) * CELL_WIDTH);
         cell = mark >> MARK_BITS;
         add_marked(values[(i64)pixel * channels + channel], per_grid[channel], mark, totals);
     }
-    if (cell) flush(totals, sums + ((i64)(cell - 1) * channels + channel) * CELL_WIDTH);
+    if (cell) flush(totals, CELL_WIDTH, sums + ((i64)(cell - 1) * channels + channel) * CELL_WIDTH);
 }

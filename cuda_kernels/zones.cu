@@ -1,11 +1,5 @@
 // Add up the values of one zone by row of its sums, as `Backend.sum_rows` describes it.
-// Constants: LABEL and PIXEL (the types), ROUNDED (whether values go to a grid), STRETCH, LIMB_BITS.
-
-#if ROUNDED
-typedef double Scale;
-#else
-typedef int Scale;
-#endif
+// Constants: those of rounding.cuh, LABEL (the type) and STRETCH.
 
 // A thread takes one channel of STRETCH pixels of a column. There are few rows, so the threads spread their atomic
 // operations over several copies of the sums. `place` is the zone's box at `start` in the block, and `inside` marks it.
@@ -23,27 +17,12 @@ KERNEL sum_rows(GLOBAL const LABEL* RESTRICT labels, GLOBAL const u32* RESTRICT 
         const Vec at = vec(first.z, y, first.x);
         const int pixel = ravel(plus(start, at), block);
         const u32 next = y < stop && inside[ravel(at, place)] ? rows[labels[pixel]] : 0;
-        if (row && (y == stop || (next && next != row))) {
-            GLOBAL i64* own = sums + (((i64)(thread % copies) * height + row - 1) * channels + channel) * 4;
-#pragma unroll
-            for (int column = 0; column < 4; column++) {
-                if (totals[column]) ATOMIC_ADD64(own + column, totals[column]);
-                totals[column] = 0;
-            }
-        }
+        if (row && (y == stop || (next && next != row)))
+            flush(totals, 4, sums + (((i64)(thread % copies) * height + row - 1) * channels + channel) * 4);
         if (!next) continue;
         row = next;
-        const PIXEL sample = values[(i64)pixel * channels + channel];
-#if ROUNDED
-        const double steps = floor(MULTIPLY64((double)sample, per_grid[channel]) + 0.5);
-        if (!(fabs(steps) <= (double)((i64)1 << (2 * LIMB_BITS - 1)))) {
-            totals[3] += steps == steps;  // NaN is no value at all
-            continue;
-        }
-        const i64 value = (i64)steps;
-#else
-        const i64 value = sample;
-#endif
-        totals[0] += 1, totals[1] += value & ((1 << LIMB_BITS) - 1), totals[2] += value >> LIMB_BITS;
+        i64 value;
+        if (to_steps(values[(i64)pixel * channels + channel], per_grid[channel], &value, totals + 3))
+            totals[0] += 1, totals[1] += value & LIMB, totals[2] += value >> LIMB_BITS;
     }
 }

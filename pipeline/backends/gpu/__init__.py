@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from pipeline.algorithms.tiles import StoredTiles
-from pipeline.backends.gpu import cells, hierarchy, pack, points, reading
+from pipeline.backends.gpu import cells, hierarchy, pack, points, reading, sums
 from pipeline.backends.gpu.detection import detect
 from pipeline.backends.gpu.features import (
     between,
@@ -42,10 +42,10 @@ class GpuBackend:
         self.label = partial(label_core, runtime)
         self.link_equal = partial(link_equal, runtime)
         self.outline = partial(outline, runtime)
-        self.sum_rows = partial(cells.sum_rows, runtime)
+        self.sum_rows = partial(sums.sum_rows, runtime)
         self.grow = partial(cells.grow, runtime)
         self.mark_compartments = partial(cells.mark_compartments, runtime)
-        self.sum_compartments = partial(cells.sum_compartments, runtime)
+        self.sum_compartments = partial(sums.sum_compartments, runtime)
         self.crop = partial(crop, runtime)
         self.stain = partial(compute_stain, runtime)
         self.between = partial(between, runtime)
