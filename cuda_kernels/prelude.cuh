@@ -9,7 +9,12 @@ typedef int i32;
 typedef unsigned long long u64;
 typedef long long i64;
 
+// With RESIDENT_GROUPS, the compiler may use all the registers that so many groups on a processor leave.
+#ifdef RESIDENT_GROUPS
+#define KERNEL extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_GROUPS) void
+#else
 #define KERNEL extern "C" __global__ __launch_bounds__(THREADS) void
+#endif
 #define FUNCTION static __device__ __forceinline__
 #define GLOBAL
 #define LOCAL

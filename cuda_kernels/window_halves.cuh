@@ -82,7 +82,7 @@ FUNCTION void sum_window(LOCAL const Cell* tile, LOCAL const Reach* reaches, Vec
     u32 counts = 0;  // of the cells' left pixels, and of their right ones
     int columns = 0, rows = 0, places = 0;
 
-#pragma unroll 1
+#pragma unroll 4
     for (int turn = 0; turn < COLUMNS * ROWS; turn++) {
         const Line line = line_for(THREAD + turn, plus(pixel, first));
         const int y = first.y + line.row, x = first.x + 2 * line.column;

@@ -60,7 +60,7 @@ def plan_workers(
             elif compute.device == "auto":
                 gpus = []
                 cpu_reason = "the job did not ask for a GPU: set cluster.gpus"
-    most = cores // _THREADS_ON_A_GPU[host_bound] if large else 0
+    most = max(cores // _THREADS_ON_A_GPU[host_bound], min(cores // 2, 2)) if large else 0
     devices = _device_of_each_worker(compute, gpus or [Gpu({}, 0, default=True)], most)
     count = len(devices)
     return [

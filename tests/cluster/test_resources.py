@@ -238,6 +238,12 @@ def test_a_large_run_gets_as_many_workers_on_each_gpu_as_it_has_room_for(nvml):
     assert entries(plan_workers(ComputeConfig(), large=True)) == [A]
 
 
+@pytest.mark.parametrize(("cores", "threads"), [(3, [3]), (4, [2, 2]), (8, [4, 4]), (12, [4, 4, 4])])
+def test_a_large_run_gets_two_workers_from_four_cores_on(nvml, cores, threads):
+    nvml([{"free": 80}])
+    assert [slot.threads for slot in plan_workers(ComputeConfig(), True, JobRequest(cores, GIB, gpus=1))] == threads
+
+
 @pytest.mark.parametrize(
     ("sections", "bound"),
     [({}, False), ({"kmeans": {}}, False), ({"kmeans": {"over": "regions"}}, True), ({"objects": {}}, True)],

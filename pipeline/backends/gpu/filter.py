@@ -59,7 +59,7 @@ def filter_features(runtime: Runtime, features: Features, box: Box, meanshift: M
             bias = features.first_lowest - RANGE_STEPS
             is_apart = channels > 1 and max(features.highest - bias, bias - features.lowest) <= HALVES_SPAN // 2
             bias = bias if is_apart else features.lowest + span // 2
-            defines["APART"] = int(is_apart)
+            defines |= {"APART": int(is_apart), "RESIDENT_GROUPS": _THREADS // tiling.threads}
         else:
             headers = ["window_integers.cuh"]
             bias = features.lowest - RANGE_STEPS
