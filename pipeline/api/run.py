@@ -1,6 +1,5 @@
 """Run a config: one image, or a batch of them on one cluster."""
 
-import math
 import os
 import sys
 from contextlib import ExitStack, nullcontext, suppress
@@ -120,7 +119,7 @@ def _run_on_array(
     array = for_workers(Array.of(image, config.input.axes))
     is_batch(config, shard)  # it refuses a shard of one image
     check_performance_report(config, Guard(_protected(file) | Inputs.named_by(config).local))
-    pixels = math.prod(check_before_copying(config, array, overwrite).info.shape)
+    pixels = check_before_copying(config, array, overwrite).effort
     with ExitStack() as stack:
         executor: Any = None
         if is_dask(array.pixels) and config.cluster.kind != "local":

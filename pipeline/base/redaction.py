@@ -1,5 +1,6 @@
 """Keep the password and the signature of a URL out of logs, messages and stored files."""
 
+import hashlib
 import logging
 import re
 from typing import Any
@@ -9,13 +10,22 @@ _QUERY = re.compile(r"""(https?://[^\s?"]*)\?([^\s'"]*[^\s'":,;)])""", re.IGNORE
 _HARMLESS = {"alt", "dl", "download", "file", "filename", "format", "id", "path", "raw", "version", "versionid"}
 
 
-def without_secrets(data: Any) -> Any:
-    """Redact each URL in a text or in JSON data. Of a query it keeps the fields that are known to name a file."""
+def without_secrets(data: Any, telling_apart: bool = False) -> Any:
+    """Redact each URL in a text or in JSON data. Of a query it keeps the fields that are known to name a file.
+
+    With `telling_apart`, a text that loses other fields gets a digest, so that a change of those still shows.
+    """
     if isinstance(data, dict):
-        return {key: without_secrets(value) for key, value in data.items()}
+        return {key: without_secrets(value, telling_apart) for key, value in data.items()}
     if isinstance(data, list):
-        return list(map(without_secrets, data))
-    return _QUERY.sub(_with_harmless_fields, _PASSWORD.sub("", data)) if isinstance(data, str) else data
+        return [without_secrets(value, telling_apart) for value in data]
+    if not isinstance(data, str):
+        return data
+    text = _PASSWORD.sub("", data)
+    redacted = _QUERY.sub(_with_harmless_fields, text)
+    if telling_apart and redacted != text:
+        return f"{redacted} <query {hashlib.sha256(text.encode(errors='replace')).hexdigest()[:16]}>"
+    return redacted
 
 
 def _with_harmless_fields(url: re.Match[str]) -> str:

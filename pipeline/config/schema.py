@@ -227,8 +227,8 @@ class Config(Section):
         return self.model_dump(mode="json", exclude={stage for stage in self.methods() if getattr(self, stage) is None})
 
     def recorded(self) -> dict[str, Any]:
-        """As `resolved`, with no secret in a URL. A function's arguments stay, since no fingerprint covers them."""
+        """As `resolved`, with no secret in a URL. No fingerprint covers a URL among a function's arguments."""
         data = without_secrets(resolved := self.resolved())
         if self.instances and self.instances.function:
-            data["instances"]["arguments"] = resolved["instances"]["arguments"]
+            data["instances"]["arguments"] = without_secrets(resolved["instances"]["arguments"], telling_apart=True)
         return data

@@ -5,7 +5,6 @@ one task, which runs all its stages on the worker's threads. Any other input run
 """
 
 import logging
-import math
 import sys
 from collections import deque
 from collections.abc import Callable
@@ -195,9 +194,9 @@ def _finished_results(configs: dict[str, Config]) -> dict[str, Result]:
 
 
 def _count_pixels(config: Config) -> int:
-    """Read an input's header. An input that cannot be opened has no pixels, and fails in its turn."""
+    """Read an input's effort from its header. One that cannot be opened has no pixels, and fails in its turn."""
     with suppress(UserError), retry(open_image, for_one_image(config).input) as image:
-        return math.prod(image.info.shape)
+        return image.effort
     return 0
 
 

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -74,3 +76,25 @@ def test_a_new_signature_names_the_same_input(tmp_path, signed, capfd, on_thread
     assert command(tmp_path, signed, ["a"], version=2) == 0
     assert "already complete" in capfd.readouterr().err
     assert command(tmp_path, signed, ["b"]) == 2
+
+
+def test_a_url_among_the_arguments_of_a_function_is_passed_whole_and_stored_as_a_digest(tmp_path, signed, on_threads):
+    def run(version):
+        instances = {"function": f"{tmp_path}/f.py:f", "arguments": {"weights": signed("w", version)}}
+        config = {"input": {"path": tmp_path / "mask.tif"}, "output": {"path": tmp_path / "out"}}
+        return pipeline.run(config | {"instances": instances, "compute": {"device": "cpu"}})
+
+    (tmp_path / "f.py").write_text(f"def f(pixels, weights): return pixels * (weights.count({SECRET!r}) == 2)")
+    assert run(1).summary["instances"] == run(1).summary["instances"] == 1
+    assert not [
+        path for path in (tmp_path / "out").rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()
+    ]
+    with pytest.raises(pipeline.UserError, match=r"instances\.arguments"):
+        run(2)
+
+
+def test_a_traceback_shows_no_secret():
+    fail = f"cli.main = lambda: int('https://me:{SECRET}@example.org/a?sig={SECRET}')"
+    line = [sys.executable, "-c", f"from pipeline import cli; {fail}; cli.entry()"]
+    shown = subprocess.run(line, capture_output=True, text=True, check=False).stderr
+    assert "ValueError" in shown and "example.org/a" in shown and SECRET not in shown
