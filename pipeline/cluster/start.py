@@ -4,10 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
-from dask.utils import parse_bytes
-
 from pipeline.cluster.executor import Executor
-from pipeline.cluster.jobs import JobLauncher
 from pipeline.cluster.launch import Launcher, NodeSpec, ProcessLauncher, machine_count, srun_commands
 from pipeline.cluster.resources import JobRequest, plan_workers
 from pipeline.cluster.startup import drop_early_node, wake_cuda
@@ -52,6 +49,10 @@ def choose_launcher(
     if cluster.kind == "allocation":
         nodes = machine_count()
         return ProcessLauncher(srun_commands(), node_spec, nodes)
+    from dask.utils import parse_bytes  # a local node must not wait for the import of Dask
+
+    from pipeline.cluster.jobs import JobLauncher
+
     job = JobRequest(cluster.cores, parse_bytes(cluster.memory), cluster.gpus)
     return JobLauncher(cluster, node_spec.model_copy(update={"job": job}))
 

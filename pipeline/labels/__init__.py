@@ -33,12 +33,13 @@ from pipeline.tasks.runner import StageRunner, TaskContext
 
 @dataclass(frozen=True)
 class Measured:
-    """A stored table of a label set. Only this run's own tables have the fields after the first."""
+    """A stored table of a label set. Only a table that this run has computed has a tally and its largest label."""
 
     table: Table
     tally: Tally | None = None
     largest: int = 0  # the most pixels that a label has
     painted: dict[str, tuple[Lookup, dict[int, int]]] = field(default_factory=dict)  # with each value's pixels
+    is_copy: bool = False  # of an earlier result's table, which is in this one as it stands
 
 
 @dataclass(frozen=True)
@@ -98,18 +99,20 @@ def _paint(runner: StageRunner, labels: LabelSet) -> Painted:
 
 
 def _finish(runner: StageRunner, labels: LabelSet, painted: Painted, measured: Measured) -> None:
+    runner.entries[labels.layer.name] = labels.count
+    if measured.is_copy:
+        return
     assert measured.tally is not None
     if painted.tally is not None and painted.tally != measured.tally and not labels.connected:
         raise UserError(f"the earlier {labels.layer.key} does not agree with its table: a file is missing or damaged")
     check_tally(labels.layer, painted.tally, measured.tally)
-    runner.entries[labels.layer.name] = labels.count
     if labels.layer == REGIONS and labels.count:
         runner.entries["largest_region_share"] = measured.largest / measured.tally.pixels
 
 
 def _add_columns(runner: StageRunner, labels: LabelSet, measured: Measured, *columns: Columns) -> Measured:
     """Write the result's table, unless the measurements are that already."""
-    if measured.tally is not None and not columns:
+    if (measured.tally is not None or measured.is_copy) and not columns:
         return measured
     key, parts = f"{labels.layer.name}.assign", measured.table.parts
     task = partial(_write_part, parts=parts, columns=columns, table=labels.layer.table, key=key)

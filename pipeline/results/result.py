@@ -18,7 +18,6 @@ from pipeline.results.layers import FIRST_LAYERS, REGIONS, SUMMARY, Layer
 from pipeline.results.omezarr import LayerReader
 from pipeline.results.record import FORMAT, RunRecord
 from pipeline.results.releases import spelt_out, upgraded
-from pipeline.results.table import Table
 from pipeline.sources import open_image
 from pipeline.sources.image import Image
 from pipeline.sources.placement.units import describe_sides
@@ -33,6 +32,8 @@ if TYPE_CHECKING:
     import pyarrow.dataset
     import xarray
     import zarr
+
+    from pipeline.results.table import Table
 
 
 class Result:
@@ -191,8 +192,10 @@ class Result:
         """Open a layer of labels or categories, to read it by box. The level -1 is the coarsest."""
         return LayerReader(self.files, self.described(name).key, level)
 
-    def rows(self, name: str) -> Table:
+    def rows(self, name: str) -> "Table":
         """Open the table of a label set, to read it by label or by part."""
+        from pipeline.results.table import Table  # workers start before a run imports Arrow
+
         return Table(self.files, Layer(name, "").table, self.record.counts[name])
 
     @property

@@ -3,6 +3,7 @@
 import time
 from contextlib import AbstractContextManager
 from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from pipeline.base.branches import Branches
@@ -79,6 +80,8 @@ def _run_one(
                 from pipeline.runs.image import run_image  # loading numba as workers start saves 11% of a small slide
                 from pipeline.tasks import NOTHING_SHARED
 
+                if config.svm and config.svm.annotations:  # it takes seconds, which would follow the regions' stages
+                    branches.start(partial(import_module, "sklearn.svm"))
                 run_image(config, source, folder, executor, started, shared or NOTHING_SHARED, warnings)
                 cleaned = branches.start(folder.clean_up)  # as the workers end, which saves 4% at 4 gigapixels
             cleaned.result()

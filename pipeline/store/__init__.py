@@ -8,10 +8,12 @@ import io
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
-from typing import IO, Any, Protocol, Self
+from typing import IO, TYPE_CHECKING, Any, Protocol, Self
 
-from pipeline.store.lock import Lock
 from pipeline.store.urls import Location
+
+if TYPE_CHECKING:
+    from pipeline.store.lock import Lock
 
 
 class Store(Protocol):
@@ -78,7 +80,7 @@ class Store(Protocol):
     def commit(self, source: Self, keys: Collection[str]) -> None:
         """Move some files of another store here, under the same keys. They then outlast a crash."""
 
-    def lock(self, key: str) -> Lock:
+    def lock(self, key: str) -> "Lock":
         """Give the lock at a key. It holds between processes and machines."""
 
 

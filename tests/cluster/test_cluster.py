@@ -218,8 +218,9 @@ def test_a_performance_report_that_cannot_be_written_leaves_the_earlier_one(tmp_
     assert [(file, file.read_text()) for file in tmp_path.iterdir()] == [(path, "earlier")]
 
 
-def test_importing_opens_no_gpu():
-    code = "import sys, pipeline; pipeline.run, pipeline.segment; print({'cupy', 'pyopencl'} & set(sys.modules))"
+def test_importing_opens_no_gpu_and_leaves_the_slow_libraries_until_workers_start():
+    code = "import sys, pipeline.cli; pipeline.run; slow = {'dask', 'numba', 'pyarrow'} & set(sys.modules); "
+    code += "pipeline.segment; print(slow | {'cupy', 'pyopencl'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], env=environment(), text=True) == "set()\n"
 
 

@@ -153,3 +153,11 @@ def test_untouched_files_are_not_read_for_the_check(tmp_path, sampled, monkeypat
     first(path := save(tmp_path / "a.tif", IMAGE))
     monkeypatch.setattr(pixel_check, "_difference", None)
     assert not is_segmented(again(path))
+
+
+@pytest.mark.parametrize("earlier", [{}, {"kmeans": CLUSTERS}])
+def test_the_table_of_regions_is_copied_unless_it_gains_or_loses_columns(tmp_path, earlier):
+    path = save(tmp_path / "a.tif", IMAGE)
+    share = first(path, **earlier).record.largest_region_share
+    result = again(path, kmeans=None, objects={"scale": 50})
+    assert ("assign" in result.record.seconds) == bool(earlier) and result.record.largest_region_share == share

@@ -4,12 +4,10 @@ import argparse
 import json
 import platform
 import shutil
-from importlib import metadata
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from pipeline.base.extras import EXTRAS, install_line, missing_modules
-from pipeline.base.machine import allowed_cores, allowed_memory
 from pipeline.base.version import __version__
 
 if TYPE_CHECKING:
@@ -123,6 +121,7 @@ def add_doctor(commands: Any) -> None:
 
 def _doctor(_: argparse.Namespace) -> None:
     from pipeline.backends import get_backend, why_unavailable
+    from pipeline.base.machine import allowed_cores, allowed_memory
     from pipeline.cluster.gpus import cuda_gpus
 
     print(f"seamfree {__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}")
@@ -145,6 +144,8 @@ def _doctor(_: argparse.Namespace) -> None:
 
 
 def _version(library: str) -> str:
+    from importlib import metadata
+
     try:
         return metadata.version(library)
     except metadata.PackageNotFoundError:

@@ -4,15 +4,12 @@ import argparse
 import logging
 import math
 import shlex
-from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from pipeline.base.errors import UserError
 from pipeline.base.redaction import logger_for
 from pipeline.cluster.startup import early_node
 from pipeline.results.layers import MODEL, REPORT
-from pipeline.store.bucket import published
-from pipeline.store.guard import Guard
 from pipeline.store.urls import location
 
 if TYPE_CHECKING:
@@ -107,6 +104,8 @@ def add_train(commands: Any) -> None:
 
 def _train(options: argparse.Namespace) -> None:
     config = _load_config(options)
+    from statistics import fmean
+
     from pipeline.api.train import train
     from pipeline.config.methods import THINGS
     from pipeline.results.record import SvmSettings
@@ -153,6 +152,8 @@ def _preview(options: argparse.Namespace) -> None:
     from pipeline.config.load import parse_setting
     from pipeline.results.resume import Inputs
     from pipeline.runs.members import configs_of
+    from pipeline.store.bucket import published
+    from pipeline.store.guard import Guard
 
     logging.getLogger("pipeline").setLevel(logging.WARNING)  # every panel would report every stage
     sweeps = list(map(parse_setting, options.sweep))

@@ -28,7 +28,7 @@ from pipeline.results.pixel_check import difference_from, meanshift_of
 from pipeline.results.record import RunRecord
 from pipeline.results.result import Result
 from pipeline.results.resume import BATCH, IMAGE, is_untouched, scan_image
-from pipeline.results.table import Table
+from pipeline.results.table import ASSIGNED, Table
 from pipeline.sources import FileSource
 from pipeline.sources.fingerprints import Scan
 from pipeline.sources.image import Image
@@ -74,7 +74,15 @@ def reuse_regions(runner: StageRunner, setup: Setup, spec: RegionSpec) -> LabelS
     # A checksum proves that a file is as its run left it, and that run compared its layer with its table.
     same_files = record.config["output"]["ome_zarr"] == runner.ome_zarr and record.image == setup.info
     copied = earlier.files if record.format > 1 and same_files else None
-    return LabelSet(REGIONS, count, partial(read_stored, reader=reader), lambda _: measured, connected, copied)
+    has_other_columns = remeasures or REGIONS.name in runner.gains_columns or rows.dtypes.keys() & ASSIGNED
+    measure = partial(_copy_table, earlier=earlier) if copied and not has_other_columns else lambda _: measured
+    return LabelSet(REGIONS, count, partial(read_stored, reader=reader), measure, connected, copied)
+
+
+def _copy_table(runner: StageRunner, earlier: Result) -> Measured:
+    copy_files(runner, REGIONS.table, earlier.files)
+    runner.entries["largest_region_share"] = earlier.record.largest_region_share
+    return Measured(Table(runner.files, REGIONS.table), is_copy=True)
 
 
 def _has_hierarchy_for(record: RunRecord, image: ImageInfo) -> bool:
