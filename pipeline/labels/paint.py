@@ -15,7 +15,7 @@ from pipeline.algorithms.backend import DeviceArray, Packer, Tiles
 from pipeline.backends import get_backend
 from pipeline.base.device import DeviceMemoryError
 from pipeline.base.errors import RunError
-from pipeline.base.geometry import Box, Grid, vec
+from pipeline.base.geometry import Box, Grid, ceil_div, vec
 from pipeline.labels.runs import OpenChunks, read_painted
 from pipeline.results.layers import REGIONS, Categories, Layer
 from pipeline.results.omezarr import LayerReader, LayerWriter, ReadBox, reader_of
@@ -23,7 +23,7 @@ from pipeline.results.verify import Tally
 from pipeline.store.files import Manifest, OutputWriter, StoredFile
 from pipeline.tasks.runner import StageRunner, TaskContext
 
-_COPY_TASKS = 64
+_COPY_TASKS, _COPIED_TOGETHER = 64, 8  # the most tasks for a folder, and the fewest files for a task
 
 Painter = Callable[[], DeviceArray]  # it gives a block's labels on the device, and is called within a stream
 # Each is called once for each block of level 0, on a worker. It is pickled, so it is a module's function or a partial.
@@ -78,7 +78,8 @@ def copy_layer(runner: StageRunner, layer: Layer, files: Manifest) -> Painted:
 def copy_files(runner: StageRunner, folder: str, files: Manifest) -> None:
     """Copy a folder of an earlier result into this one."""
     listed, key = list(files.under(folder)), f"{folder}.copy"
-    runner.complete("copy", partial(_copy, files=listed, key=key), min(len(listed), _COPY_TASKS), key=key)
+    tasks = min(ceil_div(len(listed), _COPIED_TOGETHER), _COPY_TASKS)
+    runner.complete("copy", partial(_copy, files=listed, tasks=tasks, key=key), tasks, key=key)
 
 
 def check_tally(layer: Layer, painted: Tally | None, expected: Tally) -> None:
@@ -122,9 +123,9 @@ def assembler(block: Box, channels: int, dtype: str, pieces: Iterable[tuple[Box,
     return reader_of(out, block)
 
 
-def _copy(context: TaskContext, index: int, files: list[StoredFile], key: str) -> None:
+def _copy(context: TaskContext, index: int, files: list[StoredFile], tasks: int, key: str) -> None:
     outputs = context.outputs()
-    for file in files[index::_COPY_TASKS]:
+    for file in files[index::tasks]:
         outputs.copy(file)
     context.scratch.write(key, index, {}, files=outputs.written)
 
