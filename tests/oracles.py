@@ -49,23 +49,28 @@ def mean_shift(features, valid, radii, steps=100, drift=2):
     radii = [max(1, math.floor(radius * 16 + 0.5)) for radius in radii]
     common = math.lcm(*radii)
     weights = np.array([(common // radius) ** 2 for radius in radii])
-    starts = np.argwhere(valid)
-    position, centre = np.zeros_like(starts), features[valid]
+    margins = [(math.ceil((drift + 1) * radius / 16) + 2,) * 2 for radius in radii]  # of masked pixels
+    padded, values = np.pad(valid, margins), np.pad(features, [*margins, (0, 0)]).reshape(-1, features.shape[-1])
+    starts, strides = np.flatnonzero(padded), np.cumprod([1, *padded.shape[:0:-1]])[::-1]
+    position, centre = np.zeros((len(starts), valid.ndim), int), features[valid]
     offsets = np.array(list(itertools.product(*(range(-(r // 16), r // 16 + 2) for r in radii))))
     moving = np.arange(len(starts))
     for _ in range(steps):
         if not len(moving):
             break
-        relative = (position[moving] // 16)[:, None] + offsets
-        pixel = starts[moving, None] + relative
-        index = tuple(np.moveaxis(np.clip(pixel, 0, np.array(valid.shape) - 1), -1, 0))
-        inside = ((pixel >= 0) & (pixel < valid.shape)).all(axis=-1) & valid[index]
-        inside &= (16 * relative - position[moving, None]) ** 2 @ weights < common**2
-        inside &= ((features[index] - centre[moving, None]) ** 2).sum(axis=-1) < 64**2
+        whole, rest = np.divmod(position[moving], 16)
+        phases, phase = np.unique(rest, axis=0, return_inverse=True)
+        inside = ((16 * offsets - phases[:, None]) ** 2 @ weights < common**2)[phase.ravel()]
+        pixel = (starts[moving] + whole @ strides)[:, None] + offsets @ strides
+        differences = values.take(pixel, axis=0) - centre[moving, None]
+        inside &= padded.take(pixel) & (np.einsum("poc,poc->po", differences, differences) < 64**2)
         count = inside.sum(axis=1)[:, None]
         new_position, new_centre = (
-            (2 * (values * inside[..., None]).sum(axis=1) + count) // np.maximum(2 * count, 1)
-            for values in (16 * relative, features[index])
+            base + (2 * total + count) // np.maximum(2 * count, 1)
+            for base, total in (
+                (16 * whole, 16 * (inside @ offsets)),
+                (centre[moving], np.einsum("po,poc->pc", inside, differences)),
+            )
         )
         change = ((new_position - position[moving]) ** 2).sum(axis=1) + ((new_centre - centre[moving]) ** 2).sum(axis=1)
         moves = (count[:, 0] > 0) & (new_position**2 @ weights <= (drift * common) ** 2)
