@@ -104,9 +104,9 @@ def write_layer(
     `open_painter` gives the same labels as `open_reader`, on a GPU.
     """
     shards = layer.levels[0].shards
-    size = 0 if run_counts is None else _shard_bytes(runner.context.chunks, run_counts, shards)
+    size, blank = (0, None) if run_counts is None else _survey_shards(runner.context.chunks, run_counts, shards)
     painter = open_painter or partial(_from_host, open_reader=open_reader)
-    task = partial(_write_first, layer=layer, open_reader=open_reader, open_painter=painter)
+    task = partial(_write_first, layer=layer, open_reader=open_reader, open_painter=painter, blank=blank)
     written = runner.complete(stage, task, len(shards), partial(_pixels, shards), _key(layer, 0), size)
     for number, levels in enumerate(layer.passes[1:], 1):
         task, shards = partial(_write_coarser, layer=layer, number=number), layer.levels[levels.start].shards
@@ -130,10 +130,11 @@ def _copy(context: TaskContext, index: int, files: list[StoredFile], tasks: int,
     context.scratch.write(key, index, {}, files=outputs.written)
 
 
-def _shard_bytes(chunks: Grid, run_counts: np.ndarray, shards: Grid) -> int:
-    """Find the most memory that the labels of one shard take."""
+def _survey_shards(chunks: Grid, run_counts: np.ndarray, shards: Grid) -> tuple[int, np.ndarray]:
+    """Find the most memory that the labels of one shard take, and mark the shards whose chunks have no fragment."""
     counts = (run_counts.reshape(-1, 2)[list(chunks.overlapping(shards.box(index)))].T for index in range(len(shards)))
-    return max(int(12 * runs.sum() + 64 * fragments.max()) for fragments, runs in counts)
+    runs, fragments = np.transpose([(runs.sum(), fragments.max()) for fragments, runs in counts])
+    return int((12 * runs + 64 * fragments).max()), fragments == 0
 
 
 def _pixels(shards: Grid, index: int) -> int:
@@ -145,9 +146,17 @@ def _key(layer: LayerWriter, step: int | str) -> str:
 
 
 def _write_first(
-    context: TaskContext, index: int, layer: LayerWriter, open_reader: OpenReader, open_painter: OpenPainter
+    context: TaskContext,
+    index: int,
+    layer: LayerWriter,
+    open_reader: OpenReader,
+    open_painter: OpenPainter,
+    blank: np.ndarray | None,
 ) -> None:
     """A task: a shard of each of the finest levels. Its piece has the pixels of the level after those."""
+    if blank is not None and blank[index]:  # as most of a slide is, under a mask
+        context.scratch.write(_key(layer, 0), index, {}, tally=Tally(0, 0))
+        return
     outputs, block = context.outputs(), layer.levels[0].shards.box(index)
     written = None
     if _can_be_packed(layer) and isinstance(backend := get_backend(context.device), Packer):

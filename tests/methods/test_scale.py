@@ -13,6 +13,7 @@ import zarr
 import pipeline
 from pipeline.base.device import DeviceMemoryError
 from pipeline.cli import main
+from pipeline.labels import paint
 from pipeline.labels.connect import root_maps, roots
 from pipeline.runs import one as run_module
 from pipeline.tasks import sizing
@@ -108,3 +109,14 @@ def test_every_stage_after_mean_shift_copes_with_a_device_that_is_short_of_memor
     whole = contents(run_on(image, tmp_path / "whole", compute={"device": "opencl"}).path)
     monkeypatch.setattr(backend, "pack", short)
     assert contents(run_on(image, tmp_path / "short", compute={"device": "opencl"}).path) == whole
+
+
+def test_a_shard_whose_chunks_are_all_masked_is_not_painted(tmp_path, monkeypatch, on_threads):
+    painted, encode = [], paint._encode_shard
+    monkeypatch.setattr(paint, "_encode_shard", lambda *given: painted.append(given[2]) or encode(*given))
+    image = np.zeros((4, 9000, 1), np.uint8)
+    image[:, 5000:5100] = 200
+    sections = {"meanshift": {"spatial_radius": 1}, "output": {"filtered": True}, "compute": {"chunk": 4096}}
+    result = run_on(image, tmp_path, input={"nodata": 0}, **sections)
+    assert painted == [1, 1] and np.array_equal(result.regions[:], image[..., 0] // 200)
+    assert np.array_equal(np.squeeze(result.filtered[:]), image[..., 0])
