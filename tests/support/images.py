@@ -8,7 +8,8 @@ def patches(rng, shape, channels, dtype=np.uint8, low=0, high=255, noise=0.02, c
     count = count or max(2, int(np.prod(shape)) // 60)
     places = np.moveaxis(np.indices(shape), 0, -1)
     seeds = rng.uniform(0, shape, (count, len(shape)))
-    nearest = ((places[..., None, :] - seeds) ** 2).sum(axis=-1).argmin(axis=-1)
+    along = zip(np.indices(shape, sparse=True), seeds.T, strict=True)
+    nearest = sum((at[..., None] - seed) ** 2 for at, seed in along).argmin(axis=-1)
     spread = 0.45 / channels**0.5
     image = rng.uniform(0.5 - spread, 0.5 + spread, (count, channels))[nearest]
     image += 0.1 * places[..., -1:] / shape[-1] + rng.normal(0, noise / channels**0.5, image.shape)
