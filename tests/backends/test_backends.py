@@ -212,14 +212,18 @@ def test_filter_on_both_sides_of_the_bound_of_16_bit_floats(with_halves, span):
 
 
 @pytest.mark.parametrize(("low", "high"), [(-2112, 1984), (-2113, 1983), (-2111, 1985)])
-def test_filter_on_both_sides_of_the_bounds_for_keeping_the_first_channel_apart(with_halves, low, high):
+def test_filter_on_both_sides_of_the_bounds_for_keeping_the_first_channel_apart(with_halves, monkeypatch, low, high):
     (gpu, used), rng = with_halves, np.random.default_rng(0)
+    apart, program = [], gpu.runtime.program
+    monkeypatch.setattr(
+        gpu.runtime, "program", lambda *files, **keys: apart.append(keys.get("APART")) or program(*files, **keys)
+    )
     near = rng.integers(0, 70, (24, 24, 3)).astype(np.int32)
     image = np.where(rng.random((24, 24, 1)) < 0.5, near + np.array([0, low, 0]), high - near).astype(np.int32)
     image[8:, 8:] = 0, low, 63  # pixels outside the window are then exactly a range radius away
     image[16, 16], image[0, 0] = (0, low, 0), high
     check_filter(gpu, image + 100_000, holes(rng, (24, 24)) | (image[..., 0] % high == 0), (7, 7))
-    assert used == [True]
+    assert used == [True] and any(apart) == ((low, high) == (-2112, 1984))
 
 
 def test_rounding_to_16_bit_floats_moves_no_difference_across_the_range_radius():

@@ -14,7 +14,7 @@ from pipeline.results import pixel_check
 from pipeline.sources import fingerprints
 from tests.support.images import patches
 from tests.support.learning_runs import learning_config
-from tests.support.runs import contents, save, table_of
+from tests.support.runs import contents, rewrite, save, table_of
 from tests.support.stripes import shape, write_shapes
 
 pytestmark = pytest.mark.usefixtures("on_threads")
@@ -45,13 +45,6 @@ def again(path, meanshift=SEGMENT, kmeans=CLUSTERS, **sections):
 
 def is_segmented(result):
     return "segment" in result.summary["seconds"]
-
-
-def rewrite(path, image):
-    """Write other pixels into the same file, which keeps its size and time."""
-    state = path.stat()
-    tifffile.imwrite(path, image)
-    os.utime(path, ns=(state.st_atime_ns, state.st_mtime_ns))
 
 
 def square(side):

@@ -8,22 +8,13 @@ import threading
 
 import numpy as np
 import pytest
-import tifffile
 import zarr
 
 import pipeline
 from pipeline.labels.connect.roots import Reduction
 from pipeline.sources import fingerprints
-from tests.support.runs import config_for, contents
+from tests.support.runs import config_for, contents, rewrite
 from tests.support.unfinished import IMAGE, OTHER, SETTINGS, before, config_in, stop
-
-
-def rewrite(path, image):
-    """Other pixels in the same file, with its size and time."""
-    state = path.stat()
-    tifffile.imwrite(path, image)
-    os.utime(path, ns=(state.st_atime_ns, state.st_mtime_ns))
-    assert path.stat().st_size == state.st_size
 
 
 def test_an_input_that_is_rewritten_during_the_run_gives_no_result(tmp_path, config, expected):

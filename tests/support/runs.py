@@ -69,3 +69,11 @@ def contents(folder):
         elif len(name.parts) == 2 and name.parts[0].endswith(".zarr"):
             found[name] = zarr.open_array(path, mode="r")[:].tobytes()
     return found
+
+
+def rewrite(path, image):
+    """Other pixels in the same file, with its size and time."""
+    state = path.stat()
+    tifffile.imwrite(path, image)
+    os.utime(path, ns=(state.st_atime_ns, state.st_mtime_ns))
+    assert path.stat().st_size == state.st_size
