@@ -74,9 +74,8 @@ class Bench:
         return f"zones={path}"
 
     def run(self, image: Path, *settings: str, watch_memory: bool = False) -> Timed:
-        """Time a command, after a run on a corner that fills the kernel caches."""
-        corner = "input.roi={y: [0, 96], x: [0, 96]}", "compute.chunk=64"
-        fresh_run(image, self.output, self.device, *settings, *corner)
+        """Time a command's second run. The first fills the kernel caches: a part of the image would miss some."""
+        fresh_run(image, self.output, self.device, *settings)
         return fresh_run(image, self.output, self.device, *settings, watch_memory=watch_memory)
 
 
@@ -97,13 +96,13 @@ def _he(bench: Bench, pixels: float) -> Iterator[Row]:
 
 
 def _he_large(bench: Bench, pixels: float) -> Iterator[Row]:
-    peaks = []
-    for size in (pixels / 10, pixels):
-        image, settings = bench.mosaic(size), (*_CELLS, bench.zones(size, 10))
-        peaks.append(bench.run(image, *settings, f"compute.chunk={_CHUNK}", watch_memory=True).peak_bytes)
+    chunk = f"compute.chunk={_CHUNK}"
+    small = bench.run(bench.mosaic(pixels / 10), *_CELLS, bench.zones(pixels / 10, 10), chunk, watch_memory=True)
+    image, settings = bench.mosaic(pixels), (*_CELLS, bench.zones(pixels, 10))
+    peak = fresh_run(image, bench.output, bench.device, *settings, chunk, watch_memory=True).peak_bytes
     timed = fresh_run(image, bench.output, bench.device, *settings)  # watching the memory slows a run
     yield from _report("cells-he.yaml with a rule and 100 zones", timed, 36)
-    yield at_most(f"its {peaks[1] / 1e9:.1f} GB against the memory for a tenth", peaks[1] / peaks[0], 1.3, "times")
+    yield at_most(f"its {peak / 1e9:.1f} GB against the memory for a tenth", peak / small.peak_bytes, 1.3, "times")
     side = side_for(pixels)
     corner = max((side // _CHUNK - 1) * _CHUNK, side // 2)
     count = _check_corner(image, bench.output, corner)
