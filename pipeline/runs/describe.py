@@ -27,9 +27,13 @@ log = logger_for(__name__)
 
 # Bytes, as measured on dense H&E tissue. Other images have fewer, larger regions.
 _PIXELS_PER_REGION = 4.4  # times min_size
+_PIXELS_PER_NUCLEUS = 800
+_PIXELS_PER_PATCH = 125  # of `instances.of`, which also finds specks
 _LABEL_BYTES = 0.36  # for each pixel, pyramid included
 _RUN_BYTES = 0.3
-_TABLE_SHARE = 0.7  # of a region's sums
+_CHANNEL_BYTES = 28  # of an instance's sums; its shape takes as much as three channels
+_NARROWED_SHARE = 0.5  # of a region's sums, in scratch
+_TABLE_SHARE = 0.7
 _GRAPH_SHARE = 0.2
 
 # Requests to a bucket, as counted.
@@ -85,24 +89,38 @@ def describe_grid(plan: Plan) -> list[str]:
 
 def describe_costs(plan: Plan, hardware: Hardware, filtered: bool) -> list[str]:
     """Lines on the halo, and estimates of memory and storage."""
-    costs, device, image = plan.costs, hardware.device, plan.setup.info
+    costs, device = plan.costs, hardware.device
     memory = f"{_size(costs.worker_bytes(plan.chunks.box_shape, hardware))} for each worker"
     if device.memory is not None:
         memory += f", and {_size(device.streams * costs.device_bytes(plan.chunks.box_shape))} on its GPU"
-    pixels = math.prod(image.shape)
-    picture = filtered * pixels * image.channels * np.dtype(image.dtype).itemsize
-    sums = 0.0
-    if spec := costs.region_spec:
-        sums = 8 * spec.layout.width * pixels / max(_PIXELS_PER_REGION * spec.meanshift.min_size, 1)
-    layers = max(sum(layer.is_label_set for layer in plan.layers), 1)
-    graph = _GRAPH_SHARE * sums * bool(plan.config.objects)
+    scratch, output = _storage_bytes(plan, filtered)
     return [
         f"halo: {_by(plan, costs.filter_halo)} pixels, widened where a chunk needs it",
         f"memory: about {memory}",
         f"reduction: of that, up to {_size(costs.reduction_bytes(hardware))} while regions are merged and numbered",
-        f"scratch: about {_size(_RUN_BYTES * pixels + sums + graph + picture)}",
-        f"output: about {_size(_LABEL_BYTES * pixels * layers + _TABLE_SHARE * sums + graph + picture)}",
+        f"scratch: about {_size(scratch)}",
+        f"output: about {_size(output)}",
     ]
+
+
+def _storage_bytes(plan: Plan, filtered: bool) -> tuple[float, float]:
+    """Estimate the bytes of scratch, and of the result."""
+    config, image = plan.config, plan.setup.info
+    pixels = math.prod(image.shape)
+    picture = filtered * pixels * image.channels * np.dtype(image.dtype).itemsize
+    region_sums = instance_sums = 0.0
+    if spec := plan.costs.region_spec:
+        region_sums = 8 * spec.layout.width * pixels / max(_PIXELS_PER_REGION * spec.meanshift.min_size, 1)
+    if config.instances:
+        count = pixels / (_PIXELS_PER_PATCH if config.instances.kind == "of" else _PIXELS_PER_NUCLEUS)
+        instance_sums = count * _CHANNEL_BYTES * (3 + image.channels + len(image.measured))
+        if config.cells:  # their compartments take twice as much again
+            instance_sums *= 3
+    layers = max(sum(layer.is_label_set for layer in plan.layers), 1)
+    both = _GRAPH_SHARE * region_sums * bool(config.objects) + picture
+    scratch = _RUN_BYTES * pixels * layers + _NARROWED_SHARE * region_sums + instance_sums
+    output = _LABEL_BYTES * pixels * layers + _TABLE_SHARE * (region_sums + instance_sums)
+    return scratch + both, output + both
 
 
 def describe_requests(plan: Plan, image: Image, hardware: Hardware) -> list[str]:

@@ -12,6 +12,7 @@ import time
 import numpy as np
 import pytest
 import yaml
+from dask.utils import parse_bytes
 
 import pipeline
 from pipeline.base import compiling
@@ -175,6 +176,30 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(tmp_path, capsys, config):
     assert lines["halo"].startswith("59 x 59")
     assert {"memory", "scratch", "output"} <= set(lines)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("more", [{}, {"cells": {"grow": 2}}])
+def test_a_dry_run_counts_the_tables_of_instances(tmp_path, capsys, monkeypatch, more):
+    image = np.random.default_rng(0).integers(0, 20_000, (440, 440, 20), np.uint16)
+    image[(np.indices(image.shape[:2]) % 11 < 6).all(0), 0] += 40_000
+    instances = {"of": {"channel": 0, "above": 30_000}}
+    keys = config_for(save(tmp_path / "image.tif", image), tmp_path / "out", meanshift=None, instances=instances)
+    (config := tmp_path / "config.yaml").write_text(yaml.safe_dump(keys | more))
+    found = {}
+
+    def size(folder):
+        return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+
+    def clean_up(folder, delete=ResultFolder.clean_up):
+        found["scratch"] = size(folder.scratch.path())
+        delete(folder)
+
+    monkeypatch.setattr(ResultFolder, "clean_up", clean_up)
+    assert main(["run", str(config), "--dry-run"]) == 0
+    lines = dict(line.split(": ", 1) for line in capsys.readouterr().out.splitlines())
+    found["output"] = size(pipeline.run(config).path)
+    for name in ("scratch", "output"):
+        assert 0.5 < parse_bytes(lines[name].removeprefix("about ")) / found[name] < 2
 
 
 def test_doctor_names_the_devices(capsys):
