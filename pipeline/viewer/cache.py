@@ -11,13 +11,17 @@ import numpy as np
 
 from pipeline.algorithms.features import Pixels
 
-_M_ARENA_MAX = -8  # in glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # in glibc's malloc.h
 
 
 def share_one_heap() -> None:
-    """Make this process's threads share one heap. With one each, what the caches drop stays in the process."""
+    """Make this process's threads share one heap. With one each, what the caches drop stays in the process.
+
+    The heap keeps one window's arrays for the next. That saves a fifth of a distant view of an input with no pyramid.
+    """
     if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+        for option, value in {_M_ARENA_MAX: 1, _M_MMAP_THRESHOLD: 2**23, _M_TRIM_THRESHOLD: 2**25}.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def _size(value: np.ndarray | Pixels) -> int:
