@@ -17,7 +17,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # in glibc's ma
 def share_one_heap() -> None:
     """Make this process's threads share one heap. With one each, what the caches drop stays in the process.
 
-    The heap keeps one window's arrays for the next. That saves a fifth of a distant view of an input with no pyramid.
+    The heap keeps the memory of one window's arrays for the next. Where the input has no pyramid, that saves about a
+    fifth of the time for a distant view.
     """
     if platform.libc_ver()[0] == "glibc":
         for option, value in {_M_ARENA_MAX: 1, _M_MMAP_THRESHOLD: 2**23, _M_TRIM_THRESHOLD: 2**25}.items():
